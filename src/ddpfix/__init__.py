@@ -1,0 +1,56 @@
+"""Make a model that trains on one device train to the same weights on several.
+
+    model = ddpfix.prepare(model)
+
+The names in `__all__` are the public surface. Submodules are not.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = [
+    "Finding",
+    "Report",
+    "Verdict",
+    "diagnose",
+    "load_checkpoint",
+    "prepare",
+    "report",
+    "restore",
+    "shard",
+    "simulate",
+    "verify",
+]
+
+if _TYPE_CHECKING:
+    from .checkpoints import load_checkpoint
+    from .diagnosis import diagnose
+    from .preparation import prepare, report, restore
+    from .reporting import Finding, Report
+    from .sharding import shard
+    from .simulator import simulate
+    from .verification import Verdict, verify
+else:
+    # Imported on first use: `ddpfix --help` needs no torch, and `prepare` needs no simulator.
+    _HOMES = {
+        "Finding": "reporting",
+        "Report": "reporting",
+        "Verdict": "verification",
+        "diagnose": "diagnosis",
+        "load_checkpoint": "checkpoints",
+        "prepare": "preparation",
+        "report": "preparation",
+        "restore": "preparation",
+        "shard": "sharding",
+        "simulate": "simulator",
+        "verify": "verification",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_import_module(f".{_HOMES[name]}", __name__), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,106 @@
+"""Collects one model's findings as they come, and says each of them once."""
+
+import logging
+import os
+import threading
+import warnings
+from typing import Any
+
+from .findings import Finding, printable
+from .locations import shortened
+from .report import Report, headline
+
+_logger = logging.getLogger("ddpfix")
+_MOST_LOGGED = 5
+
+
+class Journal:
+    def __init__(self, model_name: str, *, strict: bool = False, quiet: bool = False) -> None:
+        self.model_name = model_name
+        self.strict = strict
+        self.quiet = quiet
+        self.engine = "none"
+        self.devices = "one device"
+        # Until a backward pass gives evidence, this is the choice that suits most models.
+        self.ddp_kwargs: dict[str, Any] | None = {"find_unused_parameters": True}
+        self.ddp_evidence = ""
+        self._findings: dict[tuple[object, ...], Finding] = {}
+        self._notes: dict[str, None] = {}
+        self._announced = False
+        self._lock = threading.Lock()  # replicas report from their own threads
+
+    def add(self, finding: Finding) -> None:
+        """Record a finding. One that is not patched warns once, or raises every time under `strict`."""
+        key = self._key(finding)
+        with self._lock:
+            is_new = key not in self._findings
+            if is_new:
+                self._findings[key] = finding
+        if self.strict and not finding.patched:
+            raise RuntimeError(f"ddpfix (strict=True): {finding}")
+        if not is_new or self.quiet:
+            return
+        if not finding.patched:
+            warnings.warn(f"ddpfix: {finding}", stacklevel=2)
+        elif self._announced:
+            _log(logging.WARNING, f"ddpfix: {_one_line(finding)}")
+
+    def revise(self, finding: Finding) -> None:
+        """Like `add`, but a finding of the same name and module is replaced, in silence."""
+        with self._lock:
+            for key, old in self._findings.items():
+                if (old.name, old.module) == (finding.name, finding.module):
+                    self._findings[key] = finding
+                    return
+        self.add(finding)
+
+    def note(self, text: str) -> None:
+        self._notes[text] = None
+
+    def announce(self) -> None:
+        """Log what `prepare` did. Patches made later are logged as they come."""
+        self._announced = True
+        report = self.report()
+        patched = [finding for finding in report.findings if finding.patched]
+        if patched:
+            lines = [f"  {_one_line(finding)}" for finding in patched[:_MOST_LOGGED]]
+            closing = "  print(ddpfix.report(model)) explains each."
+            _log(logging.WARNING, "\n".join([headline(report), *lines, closing]))
+        elif self.engine != "none":
+            _log(logging.INFO, headline(report))
+
+    def report(self) -> Report:
+        with self._lock:
+            findings = tuple(self._findings.values())
+        return Report(
+            model=self.model_name,
+            engine=self.engine,
+            devices=self.devices,
+            findings=findings,
+            notes=tuple(self._notes),
+            ddp_kwargs=None if self.ddp_kwargs is None else dict(self.ddp_kwargs),
+            ddp_evidence=self.ddp_evidence,
+        )
+
+    @staticmethod
+    def _key(finding: Finding) -> tuple[object, ...]:
+        # A faulty line in a layer that is stacked a hundred times is one finding.
+        if finding.file is not None:
+            return finding.name, finding.file, finding.line, finding.parameters
+        return finding.name, finding.module, finding.problem
+
+
+def _one_line(finding: Finding) -> str:
+    place = f"  {shortened(finding.file)}:{finding.line}" if finding.file else ""
+    return printable(f"{finding.name}  {finding.module or '(model)'}{place}")
+
+
+def _log(level: int, text: str) -> None:
+    import torch.distributed as dist  # here, so that reports can be read without torch
+
+    if dist.is_available() and dist.is_initialized():
+        is_first = dist.get_rank() == 0
+    else:
+        is_first = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+    if is_first:
+        _logger.log(level, text)

@@ -1,0 +1,69 @@
+"""Lines of the user's code, and how to tell them from torch's and ours."""
+
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from importlib.util import find_spec
+from types import FrameType
+from typing import NamedTuple
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    @property
+    def source(self) -> str:
+        """The text of the line, or nothing for code without source."""
+        return linecache.getline(self.file, self.line).strip()
+
+
+def _package_folder(name: str) -> str:
+    spec = find_spec(name)
+    return os.path.dirname(spec.origin) + os.sep if spec and spec.origin else os.devnull
+
+
+_PLUMBING = (_package_folder("torch"), _package_folder("ddpfix"), "<frozen ")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALL_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+
+
+@cache
+def is_installed(file: str) -> bool:
+    """Whether the file belongs to an installed package."""
+    return any(folder in file for folder in _INSTALL_FOLDERS)
+
+
+@cache
+def is_plumbing(file: str) -> bool:
+    """Whether the file is torch's, Python's or ours, so that no fault of a model lies in it."""
+    return file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed(file))
+
+
+def stack() -> Iterator[FrameType]:
+    """This thread's frames, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def calling_line() -> Location | None:
+    """The innermost line on this thread's stack that the user or a third party wrote."""
+    for frame in stack():
+        code = frame.f_code
+        # Somebody's dispatch mode only passes the operation on.
+        if not is_plumbing(code.co_filename) and code.co_name != "__torch_function__":
+            return Location(code.co_filename, frame.f_lineno)
+    return None
+
+
+def shortened(file: str) -> str:
+    """The path from site-packages or from the working folder."""
+    for folder in _INSTALL_FOLDERS:
+        if folder in file:
+            return file.rpartition(folder)[2]
+    return file.removeprefix(os.getcwd() + os.sep)

@@ -1,0 +1,138 @@
+"""Nested arguments and results: take them apart, and put them together with the same types."""
+
+import copy
+import dataclasses
+import enum
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, torch.Size}
+)
+_MOST_DEPTH = 32
+
+
+class Attribute(NamedTuple):
+    """The key of a part that is reached with a dot, not with brackets."""
+
+    name: str
+
+
+def label(key: object) -> str:
+    """How a key reads in a path."""
+    return f".{key.name}" if isinstance(key, Attribute) else f"[{key!r}]"
+
+
+def parts_of(value: Any) -> dict[Any, Any] | None:
+    """The direct parts of a container or a record, by key. None for a leaf."""
+    kind = type(value)
+    if kind in ATOMS or isinstance(value, torch.Tensor):
+        return None
+    if isinstance(value, list | tuple | deque | UserList):
+        return dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if dataclasses.is_dataclass(kind) and not hasattr(value, "__dict__"):
+        names = (field.name for field in dataclasses.fields(kind))
+        return {Attribute(name): getattr(value, name) for name in names if hasattr(value, name)}
+    if _is_record(value):
+        return {Attribute(name): part for name, part in vars(value).items()}
+    return None
+
+
+def _is_record(value: Any) -> bool:
+    if isinstance(value, SimpleNamespace):
+        return True
+    kind = type(value)
+    return (
+        hasattr(value, "__dict__")
+        and kind.__new__ is object.__new__
+        and not callable(value)
+        and not hasattr(kind, "__del__")
+        and not isinstance(value, nn.Module | ModuleType | enum.Enum)
+    )
+
+
+def rebuilt(template: Any, parts: Mapping[Any, Any]) -> Any:
+    """A new object like `template` that holds `parts`, as `parts_of` gives them."""
+    kind = type(template)
+    if isinstance(template, tuple):
+        if hasattr(kind, "_fields"):  # past __new__, which a subclass may have changed
+            return tuple.__new__(kind, parts.values())
+        return kind(parts.values())
+    if kind is list:
+        return list(parts.values())
+    if isinstance(template, list | deque | UserList):
+        sequence = copy.copy(template)
+        sequence.clear()
+        sequence.extend(parts.values())
+        return sequence
+    if kind is dict:
+        return dict(parts)
+    if isinstance(template, Mapping):
+        return _rebuilt_mapping(template, parts)
+    record = kind.__new__(kind)
+    for key, part in parts.items():
+        if hasattr(record, "__dict__"):
+            vars(record)[key.name] = part
+        else:
+            object.__setattr__(record, key.name, part)
+    return record
+
+
+def _rebuilt_mapping(template: Any, parts: Mapping[Any, Any]) -> Any:
+    if not isinstance(template, MutableMapping):
+        return type(template)(dict(parts))  # type: ignore[call-arg]
+    mapping = copy.copy(template)
+    if not isinstance(template, dict | UserDict):
+        # The items live in some attribute, which a shallow copy still shares with the template.
+        for name, held in list(getattr(mapping, "__dict__", {}).items()):
+            if isinstance(held, dict | list):
+                vars(mapping)[name] = copy.copy(held)
+    for key, part in parts.items():
+        mapping[key] = part
+    return mapping
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Every tensor in a nested value, in order."""
+    pending, seen = [(value, 0)], {}
+    while pending:
+        item, depth = pending.pop()
+        if isinstance(item, torch.Tensor):
+            yield item
+        elif type(item) not in ATOMS and id(item) not in seen and depth < _MOST_DEPTH:
+            seen[id(item)] = item
+            pending += [(part, depth + 1) for part in reversed((parts_of(item) or {}).values())]
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """`value` with each tensor changed. Whatever holds no changed tensor stays the same object."""
+    return _mapped(change, value, {}, 0)
+
+
+def _mapped(
+    change: Callable[[torch.Tensor], torch.Tensor], value: Any, done: dict[int, tuple[Any, Any]], depth: int
+) -> Any:
+    if type(value) in ATOMS or depth > _MOST_DEPTH:
+        return value
+    if id(value) in done:
+        return done[id(value)][1]
+    done[id(value)] = value, value
+    result = value
+    if isinstance(value, torch.Tensor):
+        result = change(value)
+    elif parts := parts_of(value):
+        changed = {key: _mapped(change, part, done, depth + 1) for key, part in parts.items()}
+        if isinstance(value, PackedSequence):
+            changed[1] = value.batch_sizes  # torch wants these on the CPU
+        if any(changed[key] is not part for key, part in parts.items()):
+            result = rebuilt(value, changed)
+    done[id(value)] = value, result
+    return result
