@@ -1,0 +1,113 @@
+"""Which key of a file belongs to which key of the model."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import product, takewhile
+from typing import Any
+
+import torch
+from torch import nn
+
+_WRAPPERS = ("module", "_orig_mod")
+_OTHER_SPELLING = {"weight": "gamma", "bias": "beta", "gamma": "weight", "beta": "bias"}
+
+
+class Slots:
+    """The places in a model that a checkpoint can fill."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.state = model.state_dict(keep_vars=True)
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        names = (getattr(module, "base_model_prefix", None) for module in self._modules.values())
+        self.base_names = [*dict.fromkeys(["bert", *(name for name in names if name and type(name) is str)])]
+        self._exact = {key: key for key in self.state}
+        for key in self.state:
+            path, dot, leaf = key.rpartition(".")
+            if leaf in _OTHER_SPELLING and _is_layer_norm(self.owner(key)):
+                self._exact.setdefault(path + dot + _OTHER_SPELLING[leaf], key)
+        # A model may have a real child named `module`. Keys that differ by it alone need their exact name.
+        counts = Counter(map(_unwrapped, self._exact))
+        self._loose = {
+            _unwrapped(name): key for name, key in self._exact.items() if counts[_unwrapped(name)] == 1
+        }
+
+    def owner(self, key: str) -> nn.Module | None:
+        return self._modules.get(key.rpartition(".")[0])
+
+    def is_in_base_model(self, key: str) -> bool:
+        return _unwrapped(key).partition(".")[0] in self.base_names
+
+    def match(self, saved_keys: Iterable[str]) -> dict[str, str]:
+        """The file's key for each of the model's, by the one renaming that fills the most."""
+        # Where two keys want one place, the one that needs less renaming gets it.
+        keys = sorted(saved_keys, key=lambda key: (key not in self.state, key.count(".")))
+        best: dict[str, str] = {}
+        for unwrap, names in self._unwrappings(keys):
+            unwrapped = [(unwrap(key), key) for key in keys]
+            for removed, added in self._prefix_changes():
+                matched = _matched(unwrapped, names, removed, added)
+                if len(matched) > len(best):
+                    best = matched
+                if len(best) == min(len(keys), len(self.state)):
+                    return best
+        return best
+
+    def fit(self, weights: Mapping[str, Any]) -> tuple[int, int]:
+        """How many of the model's keys the weights have with the right shape, and how many at all."""
+        matched = self.match(weights)
+        return sum(same_shape(self.state[key], weights[name]) for key, name in matched.items()), len(matched)
+
+    def _unwrappings(self, keys: list[str]) -> Iterator[tuple[Callable[[str], str], dict[str, str]]]:
+        for count in range(1 + max(map(_wrapper_depth, keys), default=0)):
+            yield partial(_without_leading_wrappers, count=count), self._exact
+        yield _unwrapped, self._loose
+
+    def _prefix_changes(self) -> Iterator[tuple[str, str]]:
+        bases = ["", *(f"{name}." for name in self.base_names)]
+        # A LightningModule usually keeps the network in `self.model`.
+        for holder, removed, added in product(("", "model."), bases, bases):
+            if not (removed and added):
+                yield holder + removed, added
+
+
+def same_shape(slot: Any, value: Any) -> bool:
+    if not isinstance(slot, torch.Tensor):
+        return True  # a module's extra state
+    if not isinstance(value, torch.Tensor):
+        return False
+    # Before torch 0.4 a scalar had one dimension.
+    return nn.parameter.is_lazy(slot) or slot.shape == value.shape or (slot.ndim, value.shape) == (0, (1,))
+
+
+def _matched(keys: list[tuple[str, str]], names: dict[str, str], removed: str, added: str) -> dict[str, str]:
+    matched: dict[str, str] = {}
+    left_over = []
+    for name, key in keys:
+        slot = names.get(added + name.removeprefix(removed)) if name.startswith(removed) else None
+        if slot is None:
+            left_over.append((name, key))
+        else:
+            matched.setdefault(slot, key)
+    for name, key in left_over:  # a head sits beside the base model, so it keeps its name
+        if name in names:
+            matched.setdefault(names[name], key)
+    return matched
+
+
+def _is_layer_norm(module: nn.Module | None) -> bool:
+    # By name: pytorch-pretrained-bert, apex and T5 each have their own class.
+    return any("layernorm" in kind.__name__.lower() for kind in type(module).__mro__)
+
+
+def _wrapper_depth(key: str) -> int:
+    return len([*takewhile(_WRAPPERS.__contains__, key.split(".")[:-1])])
+
+
+def _without_leading_wrappers(key: str, count: int) -> str:
+    return key.split(".", min(count, _wrapper_depth(key)))[-1]
+
+
+def _unwrapped(key: str) -> str:
+    *path, leaf = key.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])

@@ -1,0 +1,96 @@
+"""torch.load that runs no code from the file, and still opens a training checkpoint.
+
+Such a file holds more than weights: arguments, a NumPy score, a configuration. `weights_only` refuses
+their classes. They are not needed, so each is replaced by a stand-in, and is never imported or called.
+"""
+
+import pickle
+import re
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.torch_version import TorchVersion
+
+from .files import File
+
+_NO_PART_OF_A_CHECKPOINT = re.compile(
+    r"(os|posix|nt|sys|subprocess|runpy|socket|shutil)\.|(builtins|_?io)\.(eval|exec|open|__import__)$"
+)
+
+
+class _Record:
+    """Becomes an empty mapping, which the unpickler may give both items and attributes."""
+
+    def __new__(cls, *arguments: object) -> Any:
+        return OrderedDict()
+
+
+class _Items:
+    def __new__(cls, *arguments: object) -> Any:
+        return []
+
+
+class _Opaque:
+    """Takes a state of any shape, and drops it."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def _stand_in(name: str) -> type:
+    if name.startswith(("numpy.", "random.", "pandas.", "torch._C.Generator")):
+        return _Opaque
+    return _Items if name == "collections.deque" else _Record
+
+
+def unpickle(file: File, load: Callable[[], Any]) -> Any:
+    """The result of `load`, which must call torch.load with `weights_only=True`."""
+    if TorchVersion(str(torch.__version__)) < "2.6":
+        raise file.error(
+            f"it is a pickle, and torch {torch.__version__} can be made to run code from one, even with "
+            "weights_only (CVE-2025-32434). Upgrade to torch 2.6 or later, or use safetensors weights."
+        )
+    stand_ins: dict[str, type] = {}
+    while True:
+        allowed: list[Any] = [(kind, name) for name, kind in stand_ins.items()]
+        try:
+            with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected pickle protocol")
+                return load()
+        except pickle.UnpicklingError as error:
+            name = _refused_name(str(error))
+            if name is None or name in stand_ins or _NO_PART_OF_A_CHECKPOINT.match(name):
+                raise _refusal(file, name, str(error)) from None
+            stand_ins[name] = _stand_in(name)
+        except (MemoryError, PermissionError):
+            raise
+        except Exception as error:  # what bytes that end early raise depends on where they end
+            if stand_ins and isinstance(error, TypeError | AttributeError | ValueError):
+                raise _refusal(file, [*stand_ins][-1], str(error)) from None
+            raise file.damaged(error) from None
+
+
+def _refused_name(message: str) -> str | None:
+    found = re.search(r"GLOBAL (\S+) (was not an allowed|whose module)", message)
+    if found is None:
+        return None
+    return found[1] if "." in found[1] else f"builtins.{found[1]}"
+
+
+def _refusal(file: File, name: str | None, message: str) -> ValueError:
+    if name is not None:
+        cause = f"it needs {name} to be run, and ddpfix runs no code from a file."
+    else:
+        detail = message.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        cause = f"it is damaged, or holds what torch cannot read without running code ({detail})."
+    return file.error(
+        cause,
+        "If you trust it, open it with torch.load(path, weights_only=False) and save the state dict alone, "
+        "with torch.save's default pickle protocol.",
+    )
