@@ -1,0 +1,35 @@
+"""What each torch function does with simulated devices. Handlers run with the mode off."""
+
+from typing import Any
+
+from . import attributes, factories, foreach, hooks, indexing, losses, moves
+from .operation import Operation
+from .signature import Handler, pass_through
+
+__all__ = ["Handler", "handler_for"]
+
+_BY_NAME: dict[str, Handler] = {
+    **attributes.HANDLERS,
+    **factories.HANDLERS,
+    **indexing.HANDLERS,
+    **losses.HANDLERS,
+    **moves.HANDLERS,
+}
+
+
+def handler_for(func: Any, *, written_in_python: bool) -> Handler | None:
+    """None for a function that is simulated by simulating the calls that it makes."""
+    name = getattr(func, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        attribute = getattr(func.__self__, "__name__", "")
+        return attributes.ACCESSORS.get((attribute, name), pass_through)
+    if written_in_python:
+        return hooks.HANDLERS.get(name)
+    name = name.partition(".")[0]  # torch.ops adds the overload's name
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    if name.startswith("_foreach_"):
+        return foreach.RowByRow(name)
+    if name.startswith("new_") or name.endswith("_like"):
+        return factories.LikeFirstArgument(name)
+    return Operation(name)

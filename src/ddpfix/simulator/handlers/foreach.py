@@ -1,0 +1,31 @@
+"""`torch._foreach_*`, whose lists may span devices as long as each row stays on one."""
+
+from typing import Any
+
+from ..tags import place_of, survey, tag, tensors_in
+from . import rules
+from .signature import Args, Kwargs
+
+
+class RowByRow:
+    def __init__(self, name: str) -> None:
+        self.name = name.removeprefix("_foreach_")
+
+    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        gpu, others = survey(tensors_in((*args, *kwargs.values())))
+        if gpu is None or not others:
+            return tag(func(*args, **kwargs), gpu)
+        columns = [arg for arg in args if isinstance(arg, list | tuple)]
+        # A tensor with dimensions holds one scalar for each row, and is read on the host.
+        shared = [
+            t for t in tensors_in(arg for arg in args if not isinstance(arg, list | tuple)) if not t.dim()
+        ]
+        rows = [tensors_in(row) + shared for row in zip(*columns, strict=False)]
+        if self.name != "copy_":
+            for row in rows:
+                rules.check_mixed_operands(self.name, row, {})
+        results = func(*args, **kwargs)
+        if not self.name.endswith("_"):
+            for result, row in zip(results, rows, strict=True):
+                tag(result, next(filter(None, map(place_of, row)), None))
+        return results

@@ -1,0 +1,156 @@
+"""Process groups for simulated GPUs: gloo does the work, under NCCL's name and with its refusals."""
+
+import datetime
+import inspect
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..machine import Gpu, machine
+from ..patching import Patches
+from ..tags import place_of, tag, tensors_in
+
+_COLLECTIVES = """
+    allreduce allreduce_coalesced broadcast reduce allgather allgather_coalesced gather scatter reduce_scatter
+    alltoall alltoall_base all_to_all_single all_gather_single_coalesced reduce_scatter_single_coalesced
+"""
+_POINT_TO_POINT = "send recv recv_anysource"
+_FLAT_COLLECTIVES = "all_gather_single _allgather_base reduce_scatter_single _reduce_scatter_base"
+
+
+@dataclass
+class _Group:
+    backends: dict[str, str]  # by device type, as the user asked for them
+    store: Any
+    connected: list[Gpu] = field(default_factory=list)
+
+
+_groups: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
+
+
+def _new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    backend = call.arguments["backend"]
+    config = dist.BackendConfig(backend)
+    backends = dict(config.get_device_backend_map())
+    call.arguments["device_id"] = None
+    if "nccl" not in backends.values():
+        return original(*call.args, **call.kwargs)
+    call.arguments.update(backend=dist.Backend("gloo"), backend_options=None)
+    group, store = original(*call.args, **call.kwargs)
+    if store is not None:  # this rank is a member
+        world = dist.distributed_c10d._world
+        world.pg_map[group], world.pg_backend_config[group] = (backend, store), str(config)
+        _groups[group] = _Group(backends, store)
+    return group, store
+
+
+def _check_tensors(group: Any, values: Any, *, connect: bool = True) -> None:
+    simulated = _groups.get(group)
+    if simulated is None:
+        return
+    for tensor in tensors_in(values):
+        gpu = place_of(tensor)
+        if gpu is None and "cpu" not in simulated.backends:
+            raise RuntimeError("No backend type associated with device type cpu")
+        if connect and gpu is not None and gpu not in simulated.connected:
+            _connect(group, simulated, gpu)
+
+
+def _connect(group: Any, simulated: _Group, gpu: Gpu) -> None:
+    """NCCL connects the ranks when a GPU is first used, and refuses two ranks on the same one."""
+    # Ranks that see one GPU each are taken to have been given different ones.
+    if len(machine.gpus) > 1:
+        keys = [f"simulated-gpu/{len(simulated.connected)}/{rank}" for rank in range(group.size())]
+        simulated.store.set(keys[group.rank()], str(gpu))
+        gpus = [simulated.store.get(key).decode() for key in keys]
+        # The rank that hosts the store must not fail, and take it down, before all have read it.
+        dist.ProcessGroup.barrier(group, dist.BarrierOptions()).wait()
+        for rank, name in enumerate(gpus):
+            if gpus.index(name) != rank:
+                raise dist.DistBackendError(
+                    "NCCL error: invalid usage\nncclInvalidUsage: This usually reflects invalid usage of NCCL "
+                    f"library.\nLast error:\nDuplicate GPU detected : rank {gpus.index(name)} and rank {rank} "
+                    f"both on CUDA device {name}"
+                )
+    simulated.connected.append(gpu)
+
+
+def _collective(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    _check_tensors(group, (*args, *kwargs.values()))
+    return original(group, *args, **kwargs)
+
+
+def _point_to_point(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    _check_tensors(group, (*args, *kwargs.values()), connect=False)
+    return original(group, *args, **kwargs)
+
+
+def _flat_collective(
+    original: Any, group: Any, output: Tensor, source: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """NCCL compares only the numbers of elements, where gloo compares shapes."""
+    if group in _groups:
+        output, source = output.view(-1), source.reshape(-1)
+    return _collective(original, group, output, source, *args, **kwargs)
+
+
+def _barrier(original: Any, group: Any, opts: Any = None, **kwargs: Any) -> Any:
+    if not isinstance(opts, dist.BarrierOptions):
+        return original(group, *([] if opts is None else [opts]), **kwargs)
+    opts.device, opts.device_ids = torch.device("cpu"), []
+    return original(group, opts)
+
+
+def _bucket_tensors(original: Any, bucket: Any) -> Any:
+    return tag(original(bucket), place_of(bucket.parameters()[0]))
+
+
+def _with_callback(original: Any, future: Any, callback: Callable[..., Any]) -> Any:
+    """Gloo calls it in a thread that Python did not start."""
+    gpu = machine.gpus[machine.thread.current_index]
+
+    def simulated_callback(done: Any) -> Any:
+        with machine.simulating(), machine.current(gpu):
+            return callback(done)
+
+    return original(future, simulated_callback)
+
+
+def install(patches: Patches) -> None:
+    if not dist.is_available():
+        return
+    c10d = dist.distributed_c10d
+    patches.set(c10d, "_NCCL_AVAILABLE", True)
+    patches.set(c10d, "default_pg_nccl_timeout", datetime.timedelta(minutes=10))
+    patches.wrap(c10d, "_new_process_group_helper", _new_group)
+
+    for names, wrapper in (
+        (_COLLECTIVES, _collective),
+        (_POINT_TO_POINT, _point_to_point),
+        (_FLAT_COLLECTIVES, _flat_collective),
+        ("barrier", _barrier),
+    ):
+        for name in names.split():
+            if hasattr(dist.ProcessGroup, name):
+                patches.wrap(dist.ProcessGroup, name, wrapper)
+    # DDP's constructor communicates from C++, through these.
+    patches.wrap(dist, "_verify_params_across_processes", _collective)
+    patches.wrap(dist, "_broadcast_coalesced", _collective)
+
+    # Collectives on Python objects choose their device from this.
+    gloo_devices = vars(dist.ProcessGroup)["_device_types"].__get__
+
+    def device_types(group: Any) -> list[torch.device]:
+        return list(map(torch.device, _groups[group].backends)) if group in _groups else gloo_devices(group)
+
+    patches.set(dist.ProcessGroup, "_device_types", property(device_types))
+    for name in ("buffer", "gradients"):
+        patches.wrap(dist.GradBucket, name, _bucket_tensors)
+    for name in ("then", "add_done_callback"):
+        patches.wrap(torch._C.Future, name, _with_callback)

@@ -1,0 +1,115 @@
+"""What `torch.cuda` and `torch.accelerator` ask of the driver."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from ..machine import machine
+from ..patching import Patches
+from ..tags import place_of
+
+_MEMORY = 16 << 30
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    uuid: str
+    name: str = "Simulated GPU"
+    major: int = 8
+    minor: int = 0
+    total_memory: int = _MEMORY
+    multi_processor_count: int = 1
+    max_threads_per_multi_processor: int = 2048
+    warp_size: int = 32
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+
+
+def _answer(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+def install(patches: Patches) -> None:
+    _install_initialization(patches)
+    _install_devices(patches)
+    _install_memory(patches)
+    patches.set(torch.backends.cuda, "is_built", _answer(True))
+    patches.set(torch.backends.cudnn.m, "is_acceptable", _answer(False))  # type: ignore[attr-defined]
+    patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", _answer(False))
+    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device_and_dtype)
+
+    # Both remember the first accelerator that they see.
+    patches.set(torch.utils.checkpoint.DefaultDeviceType, "_default_device_type", None)
+    torch.get_device_module.cache_clear()
+    patches.callback(torch.get_device_module.cache_clear)
+
+
+def _install_initialization(patches: Patches) -> None:
+    """Leave `_lazy_init` to torch, so that CUDA starts when it would, and refuses a later fork."""
+    initialized_in: list[int] = []
+    patches.set(torch._C, "_cuda_init", lambda: initialized_in.append(os.getpid()))
+    patches.set(torch.cuda, "_is_in_bad_fork", lambda: initialized_in not in ([], [os.getpid()]))
+    patches.set(torch.cuda, "_initialized", False)
+    patches.set(torch.cuda, "_queued_calls", [])
+    patches.set(torch.cuda, "_lazy_seed_tracker", torch._utils._LazySeedTracker())
+
+
+def _install_devices(patches: Patches) -> None:
+    count, cuda = len(machine.gpus), torch.device("cuda")
+    patches.set(torch._C, "_cuda_getDeviceCount", _answer(count))
+    patches.set(torch.cuda, "_cached_device_count", count)
+    patches.set(torch.cuda, "_get_device_properties", lambda index: DeviceProperties(f"simulated-{index}"))
+    patches.set(torch._C, "_cuda_getArchFlags", _answer("sm_80"))
+    patches.set(torch._C, "_cuda_canDeviceAccessPeer", lambda device, peer: device != peer)
+    for name in ("_get_accelerator", "_accelerator_getAccelerator"):
+        patches.set(torch._C, name, _answer(cuda))
+    for name in ("_cuda_getDevice", "_accelerator_getDeviceIndex"):
+        patches.set(torch._C, name, lambda: machine.gpu().index)
+    for name in ("_cuda_setDevice", "_accelerator_setDeviceIndex"):
+        patches.set(torch._C, name, _set_device)
+    for name in ("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"):
+        patches.set(torch._C, name, machine.exchange_current)
+    for name in ("_exchange_device", "_maybe_exchange_device"):
+        patches.set(torch.cuda, name, machine.exchange_current)
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_sleep", "_cuda_ipc_collect"):
+        patches.set(torch._C, name, _answer(None))
+
+
+def _set_device(index: int) -> None:
+    machine.exchange_current(index)
+
+
+def _install_memory(patches: Patches) -> None:
+    """Memory is not simulated: all of it is always free."""
+    patches.set(torch.cuda, "_cudart", SimpleNamespace(cudaMemGetInfo=_answer((_MEMORY, _MEMORY))))
+    patches.set(torch._C, "_accelerator_getMemoryInfo", _answer((_MEMORY, _MEMORY)))
+    patches.set(torch._C, "_accelerator_isAllocatorInitialized", _answer(False))
+    patches.set(torch._C, "_cuda_memoryStats", lambda index: {})
+    for name in (
+        "_cuda_emptyCache",
+        "_cuda_resetPeakMemoryStats",
+        "_cuda_resetAccumulatedMemoryStats",
+        "_cuda_setMemoryFraction",
+        "_cuda_clearCublasWorkspaces",
+    ):
+        patches.set(torch._C, name, _answer(None))
+
+
+def _group_by_device_and_dtype(original: Any, columns: list[list[Any]], with_indices: bool = False) -> Any:
+    """Optimizers and clipping sort their tensors with this, in C++."""
+    rows_by_place: dict[Any, list[int]] = {}
+    for row, tensor in enumerate(columns[0] if columns else ()):
+        rows_by_place.setdefault(None if tensor is None else place_of(tensor), []).append(row)
+    if not any(rows_by_place):
+        return original(columns, with_indices)
+    groups = {}
+    for gpu, rows in rows_by_place.items():
+        part = [[column[row] for row in rows] if column else [] for column in columns]
+        for (device, dtype), (lists, indices) in original(part, with_indices).items():
+            groups[gpu.device if gpu else device, dtype] = (lists, [rows[index] for index in indices])
+    return groups
