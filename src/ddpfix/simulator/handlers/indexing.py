@@ -73,7 +73,8 @@ class WithLengths(Operation):
         data, lengths = args[:2]
         if gpu := place_of(lengths):
             raise RuntimeError(
-                f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.dim()}D {gpu} Long tensor"
+                f"'lengths' argument should be a 1D CPU int64 tensor, "
+                f"but got {lengths.dim()}D {gpu} Long tensor"
             )
         data_out, lengths_out = func(*args, **kwargs)
         return tag(data_out, place_of(data)), lengths_out

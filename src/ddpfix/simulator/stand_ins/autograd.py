@@ -22,7 +22,7 @@ def _apply(cls: type, *args: Any, **kwargs: Any) -> Any:
     outputs = result if isinstance(result, tuple) else (result,)
     with DisableTorchFunction():
         nodes = (output.grad_fn for output in outputs if isinstance(output, Tensor))
-        node = next((node for node in nodes if getattr(node, "_forward_cls", None) is cls), None)
+        node: Any = next((node for node in nodes if getattr(node, "_forward_cls", None) is cls), None)
     if node is not None:
         note_outputs(node, _places(outputs))
         node.metadata[_INPUT_PLACES] = _places(args)

@@ -48,7 +48,8 @@ def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Ten
         expected[dim] = tensor.size(dim)
         if list(tensor.shape) != expected:
             raise RuntimeError(
-                f"Input tensor at index {index} has invalid shape {list(tensor.shape)}, but expected {expected}"
+                f"Input tensor at index {index} has invalid shape {list(tensor.shape)}, "
+                f"but expected {expected}"
             )
     device = "cpu" if destination == -1 else "cuda" if destination is None else f"cuda:{destination}"
     return torch.cat([tensor.to(device, tensors[0].dtype) for tensor in tensors], dim)

@@ -25,7 +25,7 @@ _FLAT_COLLECTIVES = "all_gather_single _allgather_base reduce_scatter_single _re
 
 @dataclass
 class _Group:
-    backends: dict[str, str]  # by device type, as the user asked for them
+    backends: dict[str, Any]  # by device type, as the user asked for them
     store: Any
     connected: list[Gpu] = field(default_factory=list)
 
@@ -74,9 +74,8 @@ def _connect(group: Any, simulated: _Group, gpu: Gpu) -> None:
         for rank, name in enumerate(gpus):
             if gpus.index(name) != rank:
                 raise dist.DistBackendError(
-                    "NCCL error: invalid usage\nncclInvalidUsage: This usually reflects invalid usage of NCCL "
-                    f"library.\nLast error:\nDuplicate GPU detected : rank {gpus.index(name)} and rank {rank} "
-                    f"both on CUDA device {name}"
+                    "NCCL error: invalid usage\nLast error:\nDuplicate GPU detected : "
+                    f"rank {gpus.index(name)} and rank {rank} both on CUDA device {name}"
                 )
     simulated.connected.append(gpu)
 
@@ -127,6 +126,9 @@ def install(patches: Patches) -> None:
         return
     c10d = dist.distributed_c10d
     patches.set(c10d, "_NCCL_AVAILABLE", True)
+    # torch asks for it whenever a collective raises.
+    patches.set(torch._C, "_nccl_version", lambda: 2 << 32)
+    patches.set(torch._C, "_nccl_version_suffix", lambda: b"")
     patches.set(c10d, "default_pg_nccl_timeout", datetime.timedelta(minutes=10))
     patches.wrap(c10d, "_new_process_group_helper", _new_group)
 
