@@ -249,6 +249,20 @@ def test_each_device_has_its_own_random_state():
     assert torch.cuda.initial_seed() == 1
 
 
+def test_replicas_that_fork_the_cpus_random_state_leave_it_as_it_was():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            for _ in range(20):
+                with torch.random.fork_rng(devices=[]):
+                    noise = torch.rand(100_000, device=x.device)
+            return noise[None]
+
+    torch.manual_seed(0)
+    before = torch.get_rng_state()
+    assert torch.equal(*nn.DataParallel(Noisy(), [0, 1])(ones(FIRST)))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_one_seed_gives_a_gpu_other_numbers_than_the_cpu():
     generator = torch.Generator(device=SECOND).manual_seed(3)
     assert isinstance(generator, torch.Generator) and generator.device == torch.device(SECOND)

@@ -105,6 +105,40 @@ def test_collectives_keep_tensors_on_their_gpu():
     assert on_own_gpu(run) == [([[0, 4], [1, 4]], [1, 8], rank) for rank in (0, 1)]
 
 
+def test_a_group_can_be_bound_to_a_gpu():
+    def run(rank):
+        dist.init_process_group(device_id=torch.device("cuda", rank))
+        group, total = dist.new_group([0, 1]), torch.ones(1, device=rank)
+        dist.all_reduce(total, group=group)
+        dist.barrier()
+        result = dist.get_backend(group), group.bound_device_id.index, total.item()
+        dist.destroy_process_group()
+        return result
+
+    assert run_ranks(run, on_gpus=True) == [("nccl", rank, 2) for rank in (0, 1)]
+
+
+def test_sync_batch_norm_normalizes_over_both_ranks():
+    def step(norm, rows):
+        torch.manual_seed(0)
+        x, slope = torch.randn(2, 5, 3, 4).cuda()
+        nn.init.normal_(norm.weight)
+        x = x[rows].requires_grad_()
+        output = norm.cuda()(x)
+        (output.tanh() * slope[rows]).sum().backward()
+        return output, x.grad, norm.running_var, torch.stack([norm.weight.grad, norm.bias.grad])
+
+    def run(rank):
+        rows = slice(2) if rank == 0 else slice(2, 5)
+        output, gradient, variance, trained = step(nn.BatchNorm1d(3), slice(5))
+        synced = step(nn.SyncBatchNorm(3), rows)
+        dist.all_reduce(synced[-1])
+        torch.testing.assert_close(synced, (output[rows], gradient[rows], variance, trained))
+        return synced[1].device.index
+
+    assert on_own_gpu(run) == [0, 1]
+
+
 def test_comm_hooks_get_buckets_on_the_gpu():
     def run(rank):
         power = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)

@@ -1,4 +1,4 @@
-"""Code that brings its own torch function modes, subclasses and saved-tensor hooks."""
+"""Code that brings its own torch function modes, subclasses, hooks and compilers."""
 
 import pytest
 import torch
@@ -95,3 +95,10 @@ def test_a_modules_backward_hook_sees_devices():
     layer.register_full_backward_hook(lambda _, into, out: seen.extend(g.device.index for g in (*into, *out)))
     layer(torch.ones(2, requires_grad=True).cuda(1)).exp().sum().backward()
     assert seen == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_compiled_models_run_and_stay_on_their_gpu():
+    layer, x = nn.Linear(2, 2).cuda(1), torch.ones(2, device="cuda:1")
+    for compiled in (torch.jit.script(layer), torch.compile(layer)):
+        torch.testing.assert_close(compiled(x), layer(x))

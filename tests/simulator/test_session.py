@@ -131,6 +131,7 @@ def test_a_simulated_gpu_says_what_it_is():
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         assert torch.cuda.max_memory_allocated() == 0
+        assert "Allocated memory" in torch.cuda.memory_summary()
 
 
 @pytest.mark.parametrize(

@@ -46,3 +46,7 @@ def _is_written_in_python(func: Callable[..., Any]) -> bool:
     if not isinstance(func, FunctionType):
         return False
     return not (func.__name__ in vars(torch._C.TensorBase) and vars(Tensor).get(func.__name__) is func)
+
+
+# One for all blocks, since a pool's threads keep it on their stacks from one block to the next.
+MODE = SimulatedCuda()

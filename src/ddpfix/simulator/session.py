@@ -23,12 +23,12 @@ def simulate(gpus: int = 2) -> Iterator[None]:
     check_can_simulate(gpus)
     # Imported late, so that an older torch gets the error above and not an ImportError.
     from . import stand_ins
-    from .mode import SimulatedCuda
+    from .mode import MODE
 
     # At import it builds tables of torch's functions, which must not hold our stand-ins.
     import_module("torch._dynamo")
 
-    with machine.running(gpus, SimulatedCuda()), Patches() as patches, machine.simulating():
+    with machine.running(gpus, MODE), Patches() as patches, machine.simulating():
         stand_ins.install(patches)
         default_device = torch.get_default_device()
         try:

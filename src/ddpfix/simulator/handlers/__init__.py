@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import attributes, factories, foreach, hooks, indexing, losses, moves
+from . import attributes, factories, foreach, hooks, indexing, losses, moves, sync_batch_norm
 from .operation import Operation
 from .signature import Handler, pass_through
 
@@ -14,6 +14,7 @@ _BY_NAME: dict[str, Handler] = {
     **indexing.HANDLERS,
     **losses.HANDLERS,
     **moves.HANDLERS,
+    **sync_batch_norm.HANDLERS,
 }
 
 

@@ -6,10 +6,10 @@ that is imported inside the block therefore keeps none of them afterwards.
 
 from ..machine import machine
 from ..patching import Patches
-from . import autograd, copies, generators, legacy_types, nccl, runtime, storages, streams
+from . import autograd, compilers, copies, generators, legacy_types, nccl, runtime, storages, streams
 
 
 def install(patches: Patches) -> None:
     patches.enter_in_new_threads(machine.simulating)
-    for part in (runtime, streams, generators, legacy_types, storages, autograd, copies, nccl):
+    for part in (runtime, streams, generators, legacy_types, storages, autograd, compilers, copies, nccl):
         part.install(patches)

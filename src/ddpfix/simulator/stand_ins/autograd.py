@@ -15,10 +15,11 @@ from ..patching import Patches
 from ..tags import place_of, tag
 
 _INPUT_PLACES = "simulated input places"
+_native_apply = vars(torch._C._FunctionBase)["apply"]
 
 
 def _apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-    result = vars(torch._C._FunctionBase)["apply"].__get__(None, cls)(*args, **kwargs)
+    result = _native_apply.__get__(None, cls)(*args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
     with DisableTorchFunction():
         nodes = (output.grad_fn for output in outputs if isinstance(output, Tensor))
@@ -107,8 +108,9 @@ def install(patches: Patches) -> None:
         return register(hooks, hook if is_ours else in_backward(hook, _arrive_at_node))
 
     patches.set(_HookMixin, "_register_hook", staticmethod(register_node_hook))
-    # Below `Function.apply`, which modules bind when they are imported.
-    patches.set(_SingleLevelFunction, "apply", classmethod(_apply))
+    # Below `Function.apply` where torch has such a level, since modules bind it when they are imported.
+    is_native = vars(torch.autograd.Function)["apply"] is _native_apply
+    patches.set(torch.autograd.Function if is_native else _SingleLevelFunction, "apply", classmethod(_apply))
     for name in ("apply", "apply_boxed"):
         patches.wrap(BackwardCFunction, name, _custom_backward)
     patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)

@@ -27,10 +27,7 @@ def _scatter(
     tensor: Tensor, devices: Sequence[int], sizes: Sequence[int] | None, dim: int, streams: Any
 ) -> list[Tensor]:
     chunks = tensor.chunk(len(devices), dim) if sizes is None else tensor.split(list(sizes), dim)
-    return [
-        chunk if chunk.get_device() == device else chunk.to(device).contiguous()
-        for chunk, device in zip(chunks, devices, strict=False)
-    ]
+    return [chunk.to(device) for chunk, device in zip(chunks, devices, strict=False)]
 
 
 def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:

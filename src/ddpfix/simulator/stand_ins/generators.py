@@ -73,6 +73,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
 
 
+def _when_cpu_generator_is_free(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _cpu_generator_lock:
+        return original(*args, **kwargs)
+
+
 def run_with_generator_of(place: Place, func: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
@@ -110,3 +115,6 @@ def install(patches: Patches) -> None:
     generators = tuple(GpuGenerator(gpu.device).manual_seed(torch.initial_seed()) for gpu in machine.gpus)
     patches.set(torch.cuda, "default_generators", generators)
     patches.set(torch, "Generator", with_simulated_instances(torch.Generator, _new_generator))
+    for module in (torch, torch.random):
+        for name in ("get_rng_state", "set_rng_state", "manual_seed"):
+            patches.wrap(module, name, _when_cpu_generator_is_free)

@@ -27,6 +27,7 @@ _FLAT_COLLECTIVES = "all_gather_single _allgather_base reduce_scatter_single _re
 class _Group:
     backends: dict[str, Any]  # by device type, as the user asked for them
     store: Any
+    bound_device: torch.device | None
     connected: list[Gpu] = field(default_factory=list)
 
 
@@ -38,7 +39,7 @@ def _new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
     backend = call.arguments["backend"]
     config = dist.BackendConfig(backend)
     backends = dict(config.get_device_backend_map())
-    call.arguments["device_id"] = None
+    bound_device = call.arguments.pop("device_id", None)
     if "nccl" not in backends.values():
         return original(*call.args, **call.kwargs)
     call.arguments.update(backend=dist.Backend("gloo"), backend_options=None)
@@ -46,7 +47,7 @@ def _new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
     if store is not None:  # this rank is a member
         world = dist.distributed_c10d._world
         world.pg_map[group], world.pg_backend_config[group] = (backend, store), str(config)
-        _groups[group] = _Group(backends, store)
+        _groups[group] = _Group(backends, store, bound_device)
     return group, store
 
 
@@ -121,6 +122,15 @@ def _with_callback(original: Any, future: Any, callback: Callable[..., Any]) -> 
     return original(future, simulated_callback)
 
 
+def _answer_for_nccl(patches: Patches, name: str, answer: Callable[[_Group], Any]) -> None:
+    original = vars(dist.ProcessGroup)[name]
+
+    def read(group: Any) -> Any:
+        return answer(_groups[group]) if group in _groups else original.fget(group)
+
+    patches.set(dist.ProcessGroup, name, property(read, original.fset))
+
+
 def install(patches: Patches) -> None:
     if not dist.is_available():
         return
@@ -130,6 +140,8 @@ def install(patches: Patches) -> None:
     patches.set(torch._C, "_nccl_version", lambda: 2 << 32)
     patches.set(torch._C, "_nccl_version_suffix", lambda: b"")
     patches.set(c10d, "default_pg_nccl_timeout", datetime.timedelta(minutes=10))
+    if not hasattr(c10d, "ProcessGroupNCCL"):  # torch tests backends against it once NCCL is available
+        patches.set(c10d, "ProcessGroupNCCL", type("ProcessGroupNCCL", (), {}))
     patches.wrap(c10d, "_new_process_group_helper", _new_group)
 
     for names, wrapper in (
@@ -145,13 +157,9 @@ def install(patches: Patches) -> None:
     patches.wrap(dist, "_verify_params_across_processes", _collective)
     patches.wrap(dist, "_broadcast_coalesced", _collective)
 
-    # Collectives on Python objects choose their device from this.
-    gloo_devices = vars(dist.ProcessGroup)["_device_types"].__get__
-
-    def device_types(group: Any) -> list[torch.device]:
-        return list(map(torch.device, _groups[group].backends)) if group in _groups else gloo_devices(group)
-
-    patches.set(dist.ProcessGroup, "_device_types", property(device_types))
+    # Barriers, and collectives on Python objects, choose their device from these.
+    _answer_for_nccl(patches, "_device_types", lambda group: list(map(torch.device, group.backends)))
+    _answer_for_nccl(patches, "bound_device_id", lambda group: group.bound_device)
     for name in ("buffer", "gradients"):
         patches.wrap(dist.GradBucket, name, _bucket_tensors)
     for name in ("then", "add_done_callback"):

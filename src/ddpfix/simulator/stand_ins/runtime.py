@@ -41,6 +41,8 @@ def install(patches: Patches) -> None:
     patches.set(torch.backends.cuda, "is_built", _answer(True))
     patches.set(torch.backends.cudnn.m, "is_acceptable", _answer(False))  # type: ignore[attr-defined]
     patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", _answer(False))
+    markers = dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _answer(0))
+    patches.set(torch.cuda.nvtx, "_nvtx", SimpleNamespace(**markers))
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group_by_device_and_dtype)
 
     # Both remember the first accelerator that they see.
@@ -89,7 +91,7 @@ def _install_memory(patches: Patches) -> None:
     patches.set(torch.cuda, "_cudart", SimpleNamespace(cudaMemGetInfo=_answer((_MEMORY, _MEMORY))))
     patches.set(torch._C, "_accelerator_getMemoryInfo", _answer((_MEMORY, _MEMORY)))
     patches.set(torch._C, "_accelerator_isAllocatorInitialized", _answer(False))
-    patches.set(torch._C, "_cuda_memoryStats", lambda index: {})
+    patches.set(torch._C, "_cuda_memoryStats", _memory_stats)
     for name in (
         "_cuda_emptyCache",
         "_cuda_resetPeakMemoryStats",
@@ -98,6 +100,17 @@ def _install_memory(patches: Patches) -> None:
         "_cuda_clearCublasWorkspaces",
     ):
         patches.set(torch._C, name, _answer(None))
+
+
+def _memory_stats(index: int) -> dict[str, Any]:
+    zeros = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
+    pools = dict.fromkeys(("all", "small_pool", "large_pool"), zeros)
+    sizes = (f"{kind}_bytes" for kind in ("allocated", "reserved", "active", "inactive_split", "requested"))
+    return {
+        **dict.fromkeys(("allocation", "segment", "active", "inactive_split", *sizes), pools),
+        **dict.fromkeys(("oversize_allocations", "oversize_segments"), zeros),
+        **dict.fromkeys(("num_alloc_retries", "num_ooms"), 0),
+    }
 
 
 def _group_by_device_and_dtype(original: Any, columns: list[list[Any]], with_indices: bool = False) -> Any:
