@@ -1,0 +1,128 @@
+"""What a launcher such as torchrun says about this process, and the group that it describes."""
+
+import atexit
+import multiprocessing
+import os
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_RENDEZVOUS_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def has_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_alive(group: Any) -> bool:
+    """False once the script has destroyed the group."""
+    try:
+        return has_group() and dist.get_backend(group) is not None
+    except (ValueError, RuntimeError):
+        return False
+
+
+def has_several_ranks() -> bool:
+    """Half an environment counts, so that it gets an error and not a silent run on one device."""
+    if has_group():
+        return dist.get_world_size() > 1
+    size = os.environ.get("WORLD_SIZE")
+    if size:
+        return size.strip() not in ("0", "1", "-1")
+    return (number("RANK") or number("LOCAL_RANK") or 0) > 0 or (number("RANK"), number("LOCAL_RANK")) == (
+        0,
+        0,
+    )
+
+
+def may_get_ranks() -> bool:
+    """A child of `mp.spawn` may call `init_process_group` after `prepare`."""
+    return multiprocessing.parent_process() is not None
+
+
+def description(group: Any, device: torch.device | None) -> str:
+    size = dist.get_world_size(group) if has_group() else number("WORLD_SIZE")
+    kind = "GPU" if device is not None and device.type == "cuda" else "rank"
+    return f"{size or 'several'} {kind}{'s' * (size != 1)}"
+
+
+def number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    return int(text) if text.isdecimal() else None
+
+
+def is_waiting_for_framework() -> bool:
+    """Lightning's own launcher sets no RANK: its trainer makes the group later."""
+    return not has_group() and "RANK" not in os.environ and {"NODE_RANK", "LOCAL_RANK"} <= os.environ.keys()
+
+
+def can_send_from(device: torch.device, group: Any) -> bool:
+    return device.type != "cpu" or dist.get_backend(group) not in ("nccl", "xccl", "cuda:nccl")
+
+
+def check_can_send_from(device: torch.device, group: Any) -> None:
+    if not can_send_from(device, group):
+        raise RuntimeError(
+            f"ddpfix: the model and its inputs are on the CPU, and the group's backend, {dist.get_backend(group)}, "
+            'sends only from GPUs. Call model.cuda(), or use init_process_group("gloo").'
+        )
+
+
+def default_group(device: torch.device | None) -> Any:
+    """The default group, made now if the script has made none. With no device, it serves either kind."""
+    if not has_group():
+        _check_environment()
+        if device is not None and device.type == "cuda":
+            _check_gpu_count()
+            backend = "nccl" if dist.is_nccl_available() else "gloo"
+        elif device is None and torch.cuda.is_available() and dist.is_nccl_available() and not _lacks_gpus():
+            backend = "cpu:gloo,cuda:nccl"
+        else:
+            backend = "gloo"
+        dist.init_process_group(backend)
+        atexit.register(_destroy_after_clean_run)
+    return dist.group.WORLD
+
+
+def _check_environment() -> None:
+    missing = [name for name in _RENDEZVOUS_VARIABLES if not os.environ.get(name)]
+    rank, size = number("RANK"), number("WORLD_SIZE")
+    if missing:
+        fault = f"{', '.join(missing)} {'is' if len(missing) == 1 else 'are'} not set"
+    elif rank is None or size is None or rank >= size or number("MASTER_PORT") is None:
+        values = ", ".join(f"{name}={os.environ[name]!r}" for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+        fault = f"{values} do not describe a rank and a port"
+    else:
+        return
+    raise RuntimeError(
+        f"ddpfix cannot create the process group: the environment speaks of several ranks, but {fault}. "
+        "Start the script with `torchrun --nproc-per-node N`, or call torch.distributed.init_process_group "
+        "yourself. For one process, unset RANK, LOCAL_RANK and WORLD_SIZE."
+    )
+
+
+def _local_ranks() -> int:
+    return number("LOCAL_WORLD_SIZE") or (number("LOCAL_RANK") or 0) + 1
+
+
+def _lacks_gpus() -> bool:
+    count = torch.cuda.device_count()
+    sees_only_its_own = count == 1 and bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return _local_ranks() > count and not sees_only_its_own
+
+
+def _check_gpu_count() -> None:
+    if _lacks_gpus():
+        count = torch.cuda.device_count()
+        raise RuntimeError(
+            f"ddpfix: this machine runs {_local_ranks()} ranks and has {count} GPU{'s' * (count != 1)}, but "
+            f"each rank needs one of its own. Start the script with `torchrun --nproc-per-node {count}`."
+        )
+
+
+def _destroy_after_clean_run() -> None:
+    # After an exception, collectives may be in flight, and NCCL would wait for them.
+    if has_group() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

@@ -1,0 +1,207 @@
+"""How one rank uses a model's parameters, as far as stock DDP would care."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+
+from ...compiling import uncompiled
+from ...reporting import Location, calling_line
+from ...torch_private.reducer import is_in_backward, without_subclass_dispatch
+from ...trees import tensors_in
+from .inventory import Inventory
+from .tripwires import Tripwires
+
+_MOST_STUDIED_CALLS = 8  # a recurrent cell may be called a thousand times on one growing graph
+
+
+class Usage(NamedTuple):
+    """One backward pass on one rank. Parameters are indices into the inventory."""
+
+    skipped: tuple[int, ...] = ()
+    repeated: tuple[int, ...] = ()
+    nested: tuple[int, ...] = ()
+    outside: tuple[int, ...] = ()  # not reached from the outputs of the last forward
+    changed: tuple[int, ...] = ()
+    nested_line: Location | None = None
+    outside_line: Location | None = None
+    bypassed: bool = False
+    accumulates: bool = False  # several forwards, or passes under no_sync
+
+
+class Observer:
+    """Follows the calls between two backward passes. Graphs are searched only when asked to `study`."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        self._trainable = self._trainable_names()
+        self._accumulators: dict[str, Any] | None = None  # the nodes that stock DDP would listen to
+        self._changed: set[str] = set()
+        self._nested: set[str] = set()
+        self._nested_line: Location | None = None
+        self._outside_lines: dict[str, Location] = {}
+        self._marked: list[nn.Parameter] = []
+        self._layer_hooks = Tripwires()
+        self.accumulates = False
+        self.end_pass()
+
+    def follow(self, inventory: Inventory) -> None:
+        """The parameters have changed."""
+        self._inventory = inventory
+        self._reached = []
+        self._notice_changes()
+
+    def end_pass(self) -> None:
+        self.stop_watching()
+        self._calls = 0
+        self._is_bypassed = False
+        self._reached: list[tuple[frozenset[int], Location | None]] = []
+
+    def stop_watching(self) -> None:
+        self._layer_hooks.remove()
+        for parameter in self._marked:
+            _unmark(parameter)
+        self._marked = []
+
+    def call_began(self, root: nn.Module, is_forward: bool, study: bool) -> None:
+        self.stop_watching()
+        self._take_baseline()
+        self._calls += is_forward
+        self._is_bypassed |= not is_forward
+        if study and self._nested and self._nested_line is None:
+            paths = {name.rpartition(".")[0] for name in self._nested}
+            layers = [module for path, module in root.named_modules() if path in paths]
+            self._layer_hooks.on_calls(layers, self._layer_called)
+
+    def call_ended(self, outputs: Iterable[torch.Tensor], study: bool) -> None:
+        self._layer_hooks.remove()
+        if not study or self._calls > _MOST_STUDIED_CALLS:
+            self._reached = []
+            return
+        leaves = _leaves_behind(outputs)
+        parameters = self._inventory.parameters
+        reached = frozenset(index for index, parameter in enumerate(parameters) if id(parameter) in leaves)
+        self._reached.append((reached, calling_line()))
+        for index, (name, parameter) in enumerate(zip(self._inventory.names, parameters, strict=True)):
+            if index not in reached and parameter.requires_grad and name not in self._outside_lines:
+                self._mark(name, parameter)
+
+    def calls_summary(self) -> tuple[object, ...]:
+        """Where this and the order of gradients are as before, so is the usage."""
+        return self._calls, self._is_bypassed, self.accumulates
+
+    def usage(self, counts: Counter[int], nested: frozenset[int], study: bool) -> Usage:
+        self._take_baseline()
+        if study:
+            self._notice_changes()
+        names = self._inventory.names
+        self._nested.update(names[index] for index in nested)
+        is_bypassed = self._is_bypassed or not self._calls
+        outside = []
+        if self._reached and not is_bypassed:
+            outside = sorted(counts.keys() - self._reached[-1][0] - nested)
+        return Usage(
+            skipped=tuple(i for i, name in enumerate(names) if i not in counts and name in self._trainable),
+            repeated=tuple(sorted(index for index, count in counts.items() if count > 1)),
+            nested=tuple(sorted(nested)),
+            outside=tuple(outside),
+            changed=tuple(
+                sorted(i for i in counts if names[i] in self._changed or names[i] not in self._trainable)
+            ),
+            nested_line=self._nested_line if nested else None,
+            outside_line=next(filter(None, map(self._line_that_uses, outside)), None),
+            bypassed=is_bypassed,
+            accumulates=self.accumulates or self._calls > 1,
+        )
+
+    def _line_that_uses(self, index: int) -> Location | None:
+        earlier_call = next((line for reached, line in self._reached if index in reached), None)
+        return self._outside_lines.get(self._inventory.names[index], earlier_call)
+
+    def _trainable_names(self) -> set[str]:
+        pairs = zip(self._inventory.names, self._inventory.parameters, strict=True)
+        return {name for name, parameter in pairs if parameter.requires_grad}
+
+    def _current_accumulators(self) -> dict[str, Any]:
+        pairs = zip(self._inventory.names, self._inventory.parameters, strict=True)
+        with torch.enable_grad():
+            return {
+                name: get_gradient_edge(parameter).node
+                for name, parameter in pairs
+                if parameter.requires_grad
+            }
+
+    def _take_baseline(self) -> None:
+        # Lazy layers are not yet there to be listened to, and DDP asks for a dry run first.
+        if self._accumulators is None and not self._inventory.lazy:
+            self._accumulators = self._current_accumulators()
+            self._trainable |= self._accumulators.keys()
+
+    def _notice_changes(self) -> None:
+        if self._accumulators is not None:
+            for name, node in self._current_accumulators().items():
+                if self._accumulators.setdefault(name, node) is not node:
+                    self._accumulators[name] = node
+                    self._changed.add(name)
+
+    def _layer_called(self, module: nn.Module) -> None:
+        if not torch.is_grad_enabled() and not is_in_backward():
+            self._nested_line = calling_line()
+
+    def _mark(self, name: str, parameter: nn.Parameter) -> None:
+        if type(parameter) is nn.Parameter:
+            lines = self._outside_lines
+            _LISTENERS[id(parameter)] = lambda line: lines.__setitem__(name, line)
+            parameter.__class__ = _Marked
+            self._marked.append(parameter)
+
+
+_LISTENERS: dict[int, Callable[[Location], None]] = {}
+
+
+class _Marked(nn.Parameter):
+    """The class of a parameter that forward left out, until its first use or the backward pass.
+
+    Autograd does not record who used a tensor, and this is the only hook that one tensor can have.
+    """
+
+    @classmethod
+    @uncompiled
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_subclass_dispatch():
+            result = function(*args, **(kwargs or {}))
+            if any(tensor.grad_fn is not None for tensor in tensors_in(result)):
+                for tensor in list(tensors_in((args, kwargs))):
+                    if id(tensor) in _LISTENERS and (line := calling_line()):
+                        _LISTENERS[id(tensor)](line)
+                    _unmark(tensor)
+        return result
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        _unmark(self)
+        return self.__deepcopy__(memo)
+
+
+def _unmark(tensor: torch.Tensor) -> None:
+    with contextlib.suppress(KeyError):
+        del _LISTENERS[id(tensor)]
+    if type(tensor) is _Marked:
+        tensor.__class__ = nn.Parameter
+
+
+def _leaves_behind(outputs: Iterable[torch.Tensor]) -> set[int]:
+    """The ids of the leaf tensors that stock DDP's search would find."""
+    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
+    seen, leaves = set(nodes), set()
+    for node in nodes:
+        if hasattr(node, "variable"):
+            leaves.add(id(node.variable))
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return leaves

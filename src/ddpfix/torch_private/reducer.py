@@ -1,0 +1,256 @@
+"""The private names of DDP, of its reducer and of the autograd engine that supervision relies on.
+
+Each is looked up when it is used, so that a torch without one still imports and falls back.
+"""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+# Paths from `torch`.
+REQUIRED_NAMES = (
+    "_C._current_autograd_node",
+    "_C._current_graph_task_id",
+    "_C._will_engine_execute_node",
+    "_C.DisableTorchFunctionSubclass",
+    "_foreach_copy_",
+    "_utils._flatten_dense_tensors",
+    "_utils._unflatten_dense_tensors",
+    "Tensor._post_accumulate_grad_hooks",
+    "autograd._is_checkpoint_valid",
+    "autograd.Variable._execution_engine.queue_callback",
+    "distributed._compute_bucket_assignment_by_size",
+    "distributed._register_comm_hook",
+    "distributed.distributed_c10d._get_process_group_store",
+    "distributed.Logger",
+    "distributed.Reducer._autograd_hook",
+    "distributed.Reducer._get_zeros_like_grad_buckets",
+    "distributed.Reducer._remove_autograd_hooks",
+    "distributed.Reducer._reset_state",
+    "distributed.Reducer._run_comm_hook",
+    "distributed.Reducer.prepare_for_backward",
+    "nn.parallel.DistributedDataParallel._build_debug_param_to_name_mapping",
+    "nn.parallel.DistributedDataParallel._build_params_for_reducer",
+    "nn.parallel.DistributedDataParallel._ddp_init_helper",
+    "nn.parallel.DistributedDataParallel._get_ddp_logging_data",
+    "nn.parallel.DistributedDataParallel._post_forward",
+    "nn.parallel.DistributedDataParallel._pre_forward",
+)
+# Without one of these, only a detail is lost.
+OPTIONAL_NAMES = (
+    "distributed.ProcessGroup._get_backend",
+    "distributed.ProcessGroup._get_sequence_number_for_group",
+    "nn.parallel.DistributedDataParallel._active_ddp_module",
+)
+PRE_FORWARD = "_pre_forward"
+POST_FORWARD = "_post_forward"
+JOIN_CONFIG = "_join_config"
+IGNORED_NAMES = "_ddp_params_and_buffers_to_ignore"
+NO_BACKWARD = -1  # the task id outside every backward pass
+
+_torch: Any = torch
+_dist: Any = dist
+
+
+def missing_names(names: Sequence[str] = REQUIRED_NAMES) -> list[str]:
+    missing = []
+    for name in names:
+        try:
+            attrgetter(name)(torch)
+        except AttributeError:
+            missing.append(f"torch.{name}")
+    return missing
+
+
+def task_id_reader() -> Callable[[], int]:
+    """A function that tells the running backward pass from others, nested ones included."""
+    return _torch._C._current_graph_task_id
+
+
+def is_in_backward() -> bool:
+    return _torch._C._current_graph_task_id() != NO_BACKWARD
+
+
+def is_full_backward() -> bool:
+    """False under `autograd.grad` and `backward(inputs=...)`."""
+    return _torch.autograd._is_checkpoint_valid()
+
+
+def running_node() -> Any:
+    """When a backward pass ends: the node that started it, or None for the outermost."""
+    return _torch._C._current_autograd_node()
+
+
+def when_task_ends(callback: Callable[[], None]) -> None:
+    _torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def will_run(node: Any) -> bool:
+    return _torch._C._will_engine_execute_node(node)
+
+
+def gradient_hook_count(parameter: torch.Tensor) -> int:
+    return len(parameter._post_accumulate_grad_hooks or ())
+
+
+def without_subclass_dispatch() -> Any:
+    return _torch._C.DisableTorchFunctionSubclass()
+
+
+def pre_hook_table(module: nn.Module) -> Any:
+    return module._forward_pre_hooks
+
+
+def registered_tensors(root: nn.Module) -> tuple[list[Any], bool]:
+    """Every parameter slot's content, and whether there are buffers. Several times as fast as `parameters()`."""
+    modules: list[Any] = [root]
+    parents, parameters, has_buffers = set(), [], False
+    for module in modules:
+        if module is not None:
+            parameters += module._parameters.values()
+            if module._buffers:
+                has_buffers = True
+            if module._modules and id(module) not in parents:
+                parents.add(id(module))
+                modules += module._modules.values()
+    return parameters, has_buffers
+
+
+def flattened(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One vector of all the values. It may share the memory of a lone tensor."""
+    return _torch._utils._flatten_dense_tensors(tensors)
+
+
+def copy_from_flat(tensors: Sequence[torch.Tensor], flat: torch.Tensor) -> None:
+    _torch._foreach_copy_(list(tensors), _torch._utils._unflatten_dense_tensors(flat, tensors))
+
+
+def store_of(group: Any) -> Any:
+    return _dist.distributed_c10d._get_process_group_store(group)
+
+
+def timeout_of(group: Any) -> timedelta:
+    for device in ("cuda", "cpu"):
+        try:
+            return group._get_backend(torch.device(device)).options._timeout
+        except (AttributeError, RuntimeError):
+            continue
+    return dist.default_pg_timeout
+
+
+def collectives_so_far(group: Any) -> int:
+    """A number that each collective on the group advances. Constant where the backend keeps none."""
+    try:
+        return group._get_sequence_number_for_group()
+    except (AttributeError, RuntimeError):
+        return 0
+
+
+def bucket_layout(parameters: Sequence[torch.Tensor], limits: Sequence[int]) -> list[list[int]]:
+    return _dist._compute_bucket_assignment_by_size(list(parameters), list(limits))[0]
+
+
+class Reducer:
+    """torch's reducer, cut off from autograd: it hears of a gradient only through `feed`."""
+
+    def __init__(
+        self,
+        parameters: Sequence[torch.Tensor],
+        layout: Sequence[Sequence[int]],
+        group: Any,
+        *,
+        as_views: bool = False,
+        batched: bool = False,
+        comm_hook: tuple[Any, Any] | None = None,
+    ) -> None:
+        settings = {"gradient_as_bucket_view": as_views}
+        if batched and "batched_grad_copy" in (_dist.Reducer.__init__.__doc__ or ""):
+            settings["batched_grad_copy"] = True
+        self.native = _dist.Reducer(list(parameters), layout, [0] * len(layout), group, **settings)
+        self.native._remove_autograd_hooks()
+        if comm_hook is not None:
+            _dist._register_comm_hook(self.native, *comm_hook)
+        self.feed: Callable[[int], None] = self.native._autograd_hook
+
+    def begin(self) -> None:
+        # The reducer lists every gradient that it is fed, for a new layout that we never ask for.
+        self.native._reset_state()
+        self.native.prepare_for_backward([])
+
+    def send_zeros(self, buckets: slice) -> None:
+        for bucket in self.native._get_zeros_like_grad_buckets()[buckets]:
+            self.native._run_comm_hook(bucket).wait()
+
+
+def active_ddp() -> Any:
+    """The DDP wrapper whose forward is running, if any."""
+    return getattr(DistributedDataParallel, "_active_ddp_module", None)
+
+
+def comm_hook_of(ddp: Any) -> tuple[Any, Any] | None:
+    """(state, hook)"""
+    return next(((state, hook) for hook, state in ddp._comm_hooks), None)
+
+
+def is_joining(joinable: Any) -> bool:
+    config = getattr(joinable, JOIN_CONFIG, None)
+    return config is not None and config.enable
+
+
+def throws_when_one_joins(joinable: Any) -> bool:
+    return is_joining(joinable) and joinable._join_config.throw_on_early_termination
+
+
+def keeps_batch_statistics(module: nn.Module) -> bool:
+    """Batch norm's buffers, under the names that its imitations use too."""
+    return "running_mean" in module._buffers or "running_var" in module._buffers
+
+
+def share_tables(shell: nn.Module, model: nn.Module) -> None:
+    for table in ("_parameters", "_buffers", "_modules", IGNORED_NAMES):
+        if table in vars(model):
+            vars(shell)[table] = vars(model)[table]
+
+
+def feature_tied_to_own_reducer(ddp: Any) -> str | None:
+    """What this wrapper does that only works while its own reducer listens to autograd."""
+    hook = comm_hook_of(ddp)
+    features = {
+        "static_graph=True": ddp.static_graph,
+        "mixed_precision": ddp.mixed_precision is not None,
+        "delay_all_reduce_named_params": bool(ddp._delay_all_reduce_params),
+        "the Python reducer of torch.compile": getattr(ddp, "_use_python_reducer", False),
+        "a buffer hook": hasattr(ddp, "buffer_hook"),
+        "an optimizer that runs in backward": (hook is not None and steps_an_optimizer(hook[1]))
+        or any(hasattr(parameter, "_in_backward_optimizers") for parameter in ddp.parameters()),
+    }
+    feature = next((name for name, is_on in features.items() if is_on), None)
+    if feature is None and hook is None and ddp._get_ddp_logging_data().get("comm_hook"):
+        return "a built-in comm hook"
+    return feature
+
+
+def steps_an_optimizer(comm_hook: Any) -> bool:
+    return getattr(comm_hook, "__module__", "").endswith(("ddp_zero_hook", "optimizer_overlap_hooks"))
+
+
+def retire_reducer(ddp: Any) -> None:
+    """Free the wrapper's buckets. Lightning still calls its reducer, so an idle one takes the place."""
+    ddp.reducer._remove_autograd_hooks()
+    idle = torch.zeros(1, device="cpu", requires_grad=True)
+    ddp.reducer = Reducer([idle], [[0]], ddp.process_group).native
+    ddp.logger = _dist.Logger(ddp.reducer)
+
+
+def revive_reducer(ddp: Any) -> None:
+    parameters, sparse = ddp._build_params_for_reducer()
+    if parameters:
+        ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), False)
+        for hook, state in ddp._comm_hooks:
+            _dist._register_comm_hook(ddp.reducer, state, hook)
