@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import gzip
 import io
 import json
@@ -108,6 +109,11 @@ def test_tensors_saved_on_an_absent_gpu(save, tmp_path, monkeypatch):
     assert_holds(model, weights)
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    epoch: int
+
+
 class Settings(dict):
     built = 0
 
@@ -138,6 +144,7 @@ def test_training_checkpoint(save, key, tmp_path):
         "history": collections.defaultdict(list, loss=[1.0]),
         "recent": collections.deque([1, 2]),
         "settings": settings,
+        "slots": Slotted(1),
     }
     save(content, tmp_path / "last.ckpt")
     built, allowed = Settings.built, torch.serialization.get_safe_globals()

@@ -1,5 +1,7 @@
 """Which saved tensor goes where, and when none does."""
 
+import fractions
+
 import pytest
 import torch
 from torch import nn
@@ -150,6 +152,11 @@ def test_failure_in_the_models_own_loading_code_is_undone(tmp_path):
         ddpfix.load_checkpoint(model, tmp_path / "weights")
     assert_holds(model[0], before)
     assert model[1].version == 1
+
+    source[1].version = fractions.Fraction(2)
+    torch.save(source.state_dict(), tmp_path / "weights")
+    with pytest.raises(ValueError, match="_extra_state holds objects"):
+        ddpfix.load_checkpoint(model, tmp_path / "weights")
 
     source[1].version = 2
     torch.save(source.state_dict(), tmp_path / "weights")

@@ -9,6 +9,7 @@ from torch import nn
 
 from .files import File
 from .matching import Slots, same_shape
+from .unpickling import holds_stand_in
 
 # Buffers that a model makes for itself. Whether they are saved depends on the library's version.
 _SELF_MADE = ("position_ids", "num_batches_tracked")
@@ -76,7 +77,7 @@ def _shape(value: Any) -> str:
 
 def _why_not_copyable(slot: Any, value: Any) -> str | None:
     if not isinstance(slot, torch.Tensor):
-        return None
+        return "holds objects that cannot be read without running code" if holds_stand_in(value) else None
     if value.is_meta:
         return "was saved from the meta device, so the file holds no values for it"
     if slot.is_meta:

@@ -19,13 +19,16 @@ from .files import File
 _NO_PART_OF_A_CHECKPOINT = re.compile(
     r"(os|posix|nt|sys|subprocess|runpy|socket|shutil)\.|(builtins|_?io)\.(eval|exec|open|__import__)$"
 )
+_MARK = "_ddpfix_stand_in"
 
 
 class _Record:
     """Becomes an empty mapping, which the unpickler may give both items and attributes."""
 
     def __new__(cls, *arguments: object) -> Any:
-        return OrderedDict()
+        record: OrderedDict[object, object] = OrderedDict()
+        setattr(record, _MARK, True)
+        return record
 
 
 class _Items:
@@ -47,6 +50,13 @@ def _stand_in(name: str) -> type:
     if name.startswith(("numpy.", "random.", "pandas.", "torch._C.Generator")):
         return _Opaque
     return _Items if name == "collections.deque" else _Record
+
+
+def holds_stand_in(value: object) -> bool:
+    if isinstance(value, _Opaque) or value is _Record or hasattr(value, _MARK):
+        return True
+    parts = [*value, *value.values()] if isinstance(value, dict) else value
+    return isinstance(parts, list | tuple | set) and any(map(holds_stand_in, parts))
 
 
 def unpickle(file: File, load: Callable[[], Any]) -> Any:
@@ -72,7 +82,11 @@ def unpickle(file: File, load: Callable[[], Any]) -> Any:
             raise
         except Exception as error:  # what bytes that end early raise depends on where they end
             if stand_ins and isinstance(error, TypeError | AttributeError | ValueError):
-                raise _refusal(file, [*stand_ins][-1], str(error)) from None
+                name = [*stand_ins][-1]
+                if stand_ins[name] is _Opaque:
+                    raise _refusal(file, name, str(error)) from None
+                stand_ins[name] = _Opaque  # its state is not a dict, as with __slots__
+                continue
             raise file.damaged(error) from None
 
 
@@ -86,6 +100,10 @@ def _refused_name(message: str) -> str | None:
 def _refusal(file: File, name: str | None, message: str) -> ValueError:
     if name is not None:
         cause = f"it needs {name} to be run, and ddpfix runs no code from a file."
+    elif "Unsupported operand 149" in message:  # FRAME
+        cause = "it was saved with pickle protocol 4 or later, which torch cannot read safely."
+    elif "persistent_load" in message:
+        cause = "it holds a whole pickled module, and ddpfix runs no code from a file."
     else:
         detail = message.rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
         cause = f"it is damaged, or holds what torch cannot read without running code ({detail})."
