@@ -4,6 +4,7 @@ import linecache
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
@@ -58,6 +59,14 @@ def calling_line() -> Location | None:
         # Somebody's dispatch mode only passes the operation on.
         if not is_plumbing(code.co_filename) and code.co_name != "__torch_function__":
             return Location(code.co_filename, frame.f_lineno)
+    return None
+
+
+def line_of(error: BaseException) -> Location | None:
+    """The innermost line of an error's traceback that the user or a third party wrote."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not is_plumbing(frame.f_code.co_filename):
+            return Location(frame.f_code.co_filename, line)
     return None
 
 

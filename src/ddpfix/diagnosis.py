@@ -1,0 +1,2 @@
+def try_example(*a):
+    raise NotImplementedError

@@ -1,0 +1,196 @@
+"""ddpfix's own DataParallel: try each new kind of call once, then split it or run it whole."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import replicate
+
+from ...options import Options
+from ...patching import Patcher
+from ...replicas.plan import Plan
+from ...replicas.writes import Special
+from ...reporting import Journal
+from ...reporting.locations import line_of
+from ...torch_private.modules import is_lazy
+from . import advice
+from .decisions import Decisions, Situation
+from .guessing import Guesser
+from .joining import Joiner
+from .joins import Unjoinable
+from .learning import Replayer
+from .rules import TRIAL_SPLIT, UNCOMPILED_REPLICAS
+from .running import Outcome, in_threads, keep_unused_gradients_none, making_replicas, run_replica
+from .splitting import Call, Split, positional_names
+from .state import join_writes
+from .trial import Decision, Trial, is_deliberate
+
+_MOST_RETRIES = 20
+_UNTRIED = Decision(splits=True)
+
+
+class ParallelEngine:
+    def __init__(self, options: Options, journal: Journal, patcher: Patcher) -> None:
+        self.options, self.journal, self.patcher = options, journal, patcher
+        self.decisions = Decisions()
+
+    def call(
+        self,
+        model: nn.Module,
+        entry: str,
+        run_whole: Callable[..., Any],
+        devices: Sequence[torch.device],
+        is_compiled: bool,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        split = Split(Call(args, kwargs, positional_names(model.forward)), self.options.split, len(devices))
+        if len(split.sizes) < 2 or any(map(is_lazy, model.parameters())):
+            return run_whole(*args, **kwargs)
+        located = self.patcher.locate(model)
+        if is_compiled or located[0].is_compiled:
+            self.journal.add(UNCOMPILED_REPLICAS.finding(action="the replicas run uncompiled."))
+        call = _SplitCall(self, located, entry, split, devices)
+        return call.run(functools.partial(run_whole, *args, **kwargs))
+
+
+class _Failed(Exception):
+    """The split call did not work out, and has changed nothing."""
+
+
+class _SplitCall:
+    def __init__(
+        self,
+        engine: ParallelEngine,
+        located: tuple[Plan, list[Any]],
+        entry: str,
+        split: Split,
+        devices: Sequence[torch.device],
+    ) -> None:
+        self._options, self._journal, self._patcher = engine.options, engine.journal, engine.patcher
+        self._decisions, self._located, self._entry = engine.decisions, located, entry
+        self._split, self._devices = split, devices
+        self._model: nn.Module = located[1][0]
+
+    def run(self, run_whole: Callable[[], Any]) -> Any:
+        situation = self._situation()
+        decision = self._decisions.get(situation)
+        if decision is None and (TRIAL_SPLIT in self._options.skip or not self._split.is_guess):
+            decision = _UNTRIED
+        if decision is not None:
+            if not decision.splits:
+                return run_whole()
+            with contextlib.suppress(_Failed):
+                return self._run_split(decision, situation)
+        # A new kind of call, or one that took a path which the last trial did not.
+        decision = self._trial()
+        if decision.may_settle and (decision.reason or not decision.splits):
+            return self._run_whole_and_try_again(run_whole)
+        if self._decisions.count_retry(situation) > _MOST_RETRIES:
+            decision = Decision(False, reason="its results keep changing their form from call to call")
+        if (decision := self._settle(situation, decision)).splits:
+            try:
+                return self._run_split(decision, situation, is_last_try=True)
+            except _Failed as failure:
+                self._settle(situation, failure.args[0], is_final=True)
+        return run_whole()
+
+    def _situation(self) -> Situation:
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
+        return self._decisions.situation(self._entry, self._split, self._located, modes)
+
+    def _trial(self) -> Decision:
+        with self._uncompiled():
+            trial = Trial(self._patcher, self._located, self._entry, self._devices, self._options.gather)
+            return trial.decide(self._split)
+
+    def _run_whole_and_try_again(self, run_whole: Callable[[], Any]) -> Any:
+        """A layer that initialises itself from the first batch sees all of it."""
+        result = run_whole()
+        self._located = self._patcher.locate(self._model)
+        self._settle(self._situation(), self._trial())
+        return result
+
+    def _settle(self, situation: Situation, decision: Decision, is_final: bool = False) -> Decision:
+        if not self._split.is_guess and not is_final and decision.lessons is None:
+            decision = Decision(True, reason="the user's")
+        elif not decision.splits:
+            self._journal.add(advice.runs_whole(self._model, self._split, decision))
+        elif decision.reason:
+            self._journal.add(advice.unchecked(self._model, self._split, decision))
+        elif decision.lessons is not None:
+            self._journal.note(f"A trial gave the one-device result with {advice.describe(self._split)}.")
+        for note in decision.notes:
+            self._journal.note(note)
+        if not (decision.splits and decision.may_settle and not decision.reason):
+            self._decisions.remember(situation, decision)
+        return decision
+
+    def _run_split(self, decision: Decision, situation: Situation, is_last_try: bool = False) -> Any:
+        outcomes = self._run_replicas(decision)
+        error = next((each.error for each in outcomes if each.error is not None), None)
+        if error is not None:
+            outcomes.clear()
+            if self._must_raise(error) or (is_last_try and decision.lessons is None):
+                try:
+                    raise error
+                finally:
+                    del error  # this frame is in its traceback
+            reason = f"a replica raised {type(error).__name__}: {error}"
+            raise _Failed(Decision(False, reason=reason, location=line_of(error)))
+        joiner = self._joiner(outcomes, decision)
+        try:
+            result = joiner.join([each.result for each in outcomes], "output")
+            writes = join_writes(joiner) if self._patcher.keeps_state else []
+        except Unjoinable as failure:
+            raise _Failed(Decision(False, reason=failure.reason, path=failure.path)) from None
+        for write, value in writes:
+            write.apply(value)
+            self._patcher.note_write(write, self._model)
+            self._decisions.written_names.add(write.key if isinstance(write.key, str) else "")
+        if decision.lessons is None and not isinstance(decision.written, set):
+            written = {write.path for write, _ in writes if write.key is Special.VALUES}
+            self._decisions.remember(situation, replace(decision, written=written))
+        return result
+
+    def _must_raise(self, error: BaseException) -> bool:
+        is_fatal = not isinstance(error, Exception) or isinstance(error, torch.cuda.OutOfMemoryError)
+        return is_fatal or is_deliberate(error) or TRIAL_SPLIT in self._options.skip
+
+    def _joiner(self, outcomes: list[Outcome], decision: Decision) -> Joiner:
+        sizes, gather = self._split.sizes, self._options.gather
+        if decision.lessons is not None:
+            return Replayer(outcomes, sizes, gather, decision.lessons)
+        can_try = not decision.reason and TRIAL_SPLIT not in self._options.skip
+        return Guesser(
+            outcomes, sizes, gather, dim=next(iter(self._split.divided.values())), only_if_sure=can_try
+        )
+
+    def _run_replicas(self, decision: Decision) -> list[Outcome]:
+        patcher, devices = self._patcher, self._devices[: len(self._split.sizes)]
+        is_watched = not isinstance(decision.written, set)  # no trial and no call has shown what it does
+        is_guarded = is_watched or patcher.needs_guard(self._model, "forward", is_replicated=True)
+        jobs = []
+        with making_replicas():
+            roots = replicate(self._model, list(devices))
+            keep_unused_gradients_none(roots[0], len(roots))
+            for index, (root, device) in enumerate(zip(roots, devices, strict=True)):
+                replica = patcher.replica(
+                    root, device, self._located, slot=index, written=decision.written, is_watched=is_watched
+                )
+                patcher.repair(replica)
+                args, kwargs = self._split.chunk(index, replica)
+                guard = patcher.guard(root, device, replica, owns_one_gpu=True) if is_guarded else None
+                forward = functools.partial(getattr(root, self._entry), *args, **kwargs)
+                jobs.append(functools.partial(run_replica, replica, forward, guard, decision.is_traced))
+        with self._uncompiled():
+            return in_threads(jobs, devices)
+
+    def _uncompiled(self) -> Any:
+        has_stance = self._located[0].is_compiled and hasattr(torch.compiler, "set_stance")
+        return torch.compiler.set_stance("force_eager") if has_stance else contextlib.nullcontext()

@@ -1,0 +1,40 @@
+"""The findings of DataParallel."""
+
+from ...reporting import Rule
+
+RUNS_WHOLE = Rule(
+    name="runs-whole",
+    what="Splitting a call between GPUs would change its result, or the results cannot be joined.",
+    why="Dim 0 may count time steps, graph nodes or patches, or the loss may compare samples.",
+    example="output, _ = self.rnn(x)  # x is (time, batch, features)",
+    remedy="Name the batch dimension with split= or gather=. Where samples depend on each other, use DDP.",
+    patched=False,
+)
+UNCHECKED_SPLIT = Rule(
+    name="unchecked-split",
+    what="A call is split on a guess that could not be tried.",
+    why="The whole batch does not fit on one GPU, or the model draws noise that a trial cannot hold still.",
+    example="partner = x[torch.randperm(len(x), device=x.device)]",
+    remedy="If dim 0 is the batch and samples are independent, say so with split={'x': 0}.",
+    patched=False,
+)
+FOREIGN_SPLIT = Rule(
+    name="foreign-split",
+    what="Someone else's nn.DataParallel splits or joins in a way that changes the result.",
+    why="It cuts every tensor along one dimension, and returns one loss for each replica.",
+    example="loss = nn.DataParallel(model)(ids, labels=labels).loss.mean()",
+    remedy="Leave nn.DataParallel out, so that ddpfix splits and joins, or launch with torchrun.",
+    patched=False,
+)
+UNCOMPILED_REPLICAS = Rule(
+    name="uncompiled-replicas",
+    what="A compiled model is split between GPUs.",
+    why="Compiled code is bound to the original's weights, so the replicas run uncompiled.",
+    example="model = ddpfix.prepare(torch.compile(model))",
+    remedy="Launch with torchrun: under DDP the model stays compiled.",
+    patched=False,
+)
+
+RULES = (RUNS_WHOLE, UNCHECKED_SPLIT, FOREIGN_SPLIT, UNCOMPILED_REPLICAS)
+TRIAL_SPLIT = "trial-split"
+SAFEGUARDS = (TRIAL_SPLIT,)

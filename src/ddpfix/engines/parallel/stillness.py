@@ -1,0 +1,120 @@
+"""Turns off, for a trial, what rightly differs between a whole batch and its chunks."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ...inspection.edges import contents_of
+from ...reporting import Location, calling_line
+from ...trees import ATOMS
+from .closeness import TF32_TOLERANCE, TOLERANCES
+
+_DROPOUTS = frozenset(
+    ["alpha_dropout", "alpha_dropout_", "dropout", "dropout1d", "dropout2d", "dropout3d", "dropout_", "feature_alpha_dropout", "feature_dropout"]
+)
+_RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
+_NOISE = frozenset(
+    ["bernoulli", "bernoulli_", "exponential_", "normal", "normal_", "rand", "rand_like", "randn", "randn_like", "uniform_"]
+)
+_GOLDEN = 0.6180339887
+_BATCH_NORM = inspect.signature(nn.functional.batch_norm)
+
+
+class NotForReplicas(Exception):
+    """Forward does what only the model itself can."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.location: Location | None = calling_line()
+
+
+class Still(TorchFunctionMode):
+    """No dropout and no batch statistics. Elementwise noise is one number for each draw."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tolerance = 0.0
+        self.draws = 0
+        self.has_batch_statistics = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if name in _DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        if name == "backward":
+            raise NotForReplicas("forward calls backward()")
+        if name == "retain_grad" or (name == "register_hook" and keeps_what_it_sees(args[1])):
+            raise NotForReplicas("forward asks for the gradient of one of its own tensors")
+        if name in _NOISE:
+            return self._noise(name, args, kwargs)
+        if name in _RECURRENT:
+            args = tuple(0.0 if type(each) is float else each for each in args)
+        elif name in ("multi_head_attention_forward", "rrelu"):
+            kwargs["training"] = False
+        elif name == "scaled_dot_product_attention":
+            args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
+            kwargs.pop("dropout_p", None)
+        elif func is nn.functional.batch_norm:
+            args, kwargs = (), self._without_statistics(_BATCH_NORM.bind(*args, **kwargs).arguments)
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.dtype in TOLERANCES and result.numel() > 1:
+            self.tolerance = max(self.tolerance, _tolerance(name, result))
+        return result
+
+    def remarks(self) -> Iterator[str]:
+        if self.has_batch_statistics:
+            yield "Batch statistics rightly differ from one device's: each replica normalises its own chunk."
+        if self.draws:
+            yield "The trial held the model's own noise still, so its effect on the split is unchecked."
+
+    def _noise(self, name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+        self.draws += 1
+        # It varies, so that a loop that draws until it succeeds ends.
+        level = 1.0 if name.startswith("bernoulli") else self.draws * _GOLDEN % 1
+        options = {key: value for key, value in kwargs.items() if key in ("dtype", "device", "requires_grad")}
+        if name.endswith("_"):
+            return args[0].fill_(level)
+        if name in ("rand", "randn"):
+            return torch.full(
+                kwargs.get("size") or (args if type(args[0]) is int else args[0]), level, **options
+            )
+        if name != "normal":
+            return torch.full_like(args[0], level, **options)
+        given = {"mean": 0.0, "std": 1.0, **dict(zip(("mean", "std", "size"), args, strict=False)), **kwargs}
+        value = given["mean"] + level * given["std"]
+        return torch.full(given["size"], value, **options) if "size" in given else value.detach()
+
+    def _without_statistics(self, given: dict[str, Any]) -> dict[str, Any]:
+        values = given["input"]
+        if given.get("training"):
+            if values.numel() == values.shape[1]:
+                raise ValueError("Expected more than 1 value per channel when training")
+            self.has_batch_statistics = True
+            like = values if given.get("weight") is None else given["weight"]
+            given.update(
+                running_mean=like.new_zeros(values.shape[1]), running_var=like.new_ones(values.shape[1])
+            )
+        return {**given, "training": False}
+
+
+def _tolerance(name: str, result: torch.Tensor) -> float:
+    if result.dtype is torch.float32 and result.is_cuda and torch.backends.cudnn.is_available():
+        if name.startswith("conv") or name in _RECURRENT or torch.get_float32_matmul_precision() != "highest":
+            return TF32_TOLERANCE
+    return TOLERANCES[result.dtype]
+
+
+def keeps_what_it_sees(hook: Any) -> bool:
+    """Whether a backward hook can store a gradient somewhere. It would get one chunk's."""
+    hook = getattr(hook, "hook", hook)
+    if not inspect.isfunction(hook):
+        return True
+    held = [value for cell in hook.__closure__ or () for value in contents_of(cell).values()]
+    held += [hook.__globals__[name] for name in hook.__code__.co_names if name in hook.__globals__]
+    return any(
+        not (type(each) in ATOMS or inspect.ismodule(each) or isinstance(each, torch.Tensor)) for each in held
+    )

@@ -1,0 +1,1 @@
+"""Brings the operands of each operation to the device of the call."""

@@ -1,0 +1,1 @@
+"""Reads a model's object references and bytecode, and changes nothing."""

@@ -1,0 +1,129 @@
+"""Lists what an object holds directly."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable
+from types import CellType, FunctionType, MemberDescriptorType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..reporting.locations import is_installed, is_plumbing
+from ..torch_private.modules import FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, children_of
+from .bytecode import decoded, names_in
+from .kinds import PLAIN_VALUES, Kind, kind_of
+
+MOST_ITEMS = 2000
+_MOST_CONSTANTS = 64
+# What every module has. Children and forward hooks are listed apart, and torch replicates tensors.
+_MODULE_TABLES = frozenset(vars(nn.Module())) | RNN_CACHES
+
+# How an edge is held ("attribute", "item", "cell"...), and under which name.
+Key = tuple[str, Any]
+Edges = dict[Key, Any]
+
+
+def edges_of(value: Any, kind: Kind, is_registered: bool = False) -> Edges:
+    """What `value` holds, without plain values."""
+    if kind is Kind.MODULE:
+        return _module_edges(value, is_registered)
+    pairs: list[tuple[Key, Any]] = []
+    if kind is Kind.DICT and len(value) <= MOST_ITEMS:
+        # By position, since a key may be a tensor, which has no plain `==`.
+        pairs += _items(dict.values(value))
+        pairs += [(("key", index), key) for index, key in enumerate(dict.keys(value))]
+    elif kind in (Kind.LIST, Kind.TUPLE, Kind.SET) and len(value) <= MOST_ITEMS:
+        pairs += _items(value)
+    elif kind is Kind.OBJECT:
+        pairs += [(("attribute", name), part) for name, part in attributes_of(value).items()]
+    elif kind is Kind.FUNCTION:
+        pairs += _function_edges(value)
+    elif kind is Kind.CELL:
+        pairs += [(("contents", None), part) for part in contents_of(value).values()]
+    elif kind is Kind.METHOD:
+        pairs += [(("self", None), value.__self__), (("function", None), getattr(value, "__func__", None))]
+    elif kind is Kind.PARTIAL:
+        pairs += [(("function", None), value.func), *_items(value.args)]
+        pairs += [(("keyword", name), part) for name, part in value.keywords.items()]
+    elif kind is Kind.DESCRIPTOR:
+        pairs.append((("function", None), value.fget if isinstance(value, property) else value.__func__))
+    elif kind is Kind.WEAK:
+        pairs.append((("referent", None), _referent(value)))
+    return {key: part for key, part in pairs if kind_of(part)}
+
+
+def _module_edges(module: nn.Module, is_registered: bool) -> Edges:
+    held = module.__dict__
+    edges: Edges = {
+        ("attribute", name): value
+        for name, value in held.items()
+        if name not in _MODULE_TABLES and type(value) not in PLAIN_VALUES and kind_of(value)
+    }
+    tables: tuple[str, ...] = FORWARD_HOOK_TABLES
+    if is_registered:
+        for name, child in children_of(module).items():
+            if kind_of(child):
+                edges["child", name] = child
+    else:  # torch does not replicate it, so its tables are containers like any other
+        tables += ("_modules", *TENSOR_TABLES, *sorted(RNN_CACHES))
+    for name in tables:
+        if held.get(name):
+            edges["attribute", name] = held[name]
+    return edges
+
+
+def _items(values: Iterable[Any]) -> list[tuple[Key, Any]]:
+    items = [(("item", index), part) for index, part in enumerate(values)]
+    if sum(type(part) is torch.Tensor for _, part in items) > _MOST_CONSTANTS:  # a log, not worth moving
+        return [(key, part) for key, part in items if type(part) is not torch.Tensor]
+    return items
+
+
+def _function_edges(function: FunctionType) -> list[tuple[Key, Any]]:
+    code, space = function.__code__, function.__globals__
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    pairs: list[tuple[Key, Any]] = [(("cell", name), cell) for name, cell in cells if name != "__class__"]
+    if is_plumbing(code.co_filename):
+        return pairs
+    pairs += [(("default", index), part) for index, part in enumerate(function.__defaults__ or ())]
+    pairs += [(("keyword", name), part) for name, part in (function.__kwdefaults__ or {}).items()]
+    if not is_installed(code.co_filename):
+        return pairs + [(("global", name), space[name]) for name in decoded(code).globals if name in space]
+    # A library's registries and caches are its own business.
+    named = ((name, space[name]) for name in names_in(code) if name in space)
+    return pairs + [(("global", name), part) for name, part in named if computes(part)]
+
+
+def computes(value: Any) -> bool:
+    return kind_of(value) in (Kind.MODULE, Kind.TENSOR)
+
+
+def contents_of(cell: CellType) -> dict[None, Any]:
+    try:
+        return {None: cell.cell_contents}
+    except ValueError:
+        return {}
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in slots too, and past any `__getattr__`."""
+    attributes: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        attributes.update(object.__getattribute__(value, "__dict__"))
+    for base in type(value).__mro__:
+        if vars(base).get("__slots__"):
+            for name, slot in vars(base).items():
+                if type(slot) is MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        attributes[name] = slot.__get__(value)
+    return attributes
+
+
+def _referent(reference: Any) -> Any:
+    if type(reference) not in weakref.ProxyTypes:
+        return reference()
+    try:
+        return reference.__repr__.__self__
+    except (ReferenceError, AttributeError):
+        return None

@@ -1,0 +1,138 @@
+"""The kinds of object that can hold a reference to a part of the model, and who wrote them."""
+
+import enum
+import functools
+import re
+import sys
+import weakref
+from collections import deque
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..reporting.locations import is_installed, is_plumbing
+from ..trees import ATOMS
+
+GPU_NAME = re.compile(r"cuda:\d+")
+PLAIN_VALUES = ATOMS - {torch.device, str}
+_HEAP_TYPE = 1 << 9
+# They hold the model, but forward does not compute through them, and a copy would do harm.
+_NOT_HELPERS = (
+    "accelerate.accelerator",
+    "ddpfix.",
+    "lightning.pytorch.trainer",
+    "pytorch_lightning.trainer",
+    "torch._dynamo",
+    "torch._ops",
+    "torch.distributed",
+    "torch.optim",
+    "torch.utils.data",
+    "torch.utils.tensorboard",
+    "transformers.tokenization",
+    "transformers.trainer",
+)
+_STANDARD_MIXINS = ("abc", "collections.abc", "contextlib", "typing")
+_STANDARD_RECORDS = (
+    "argparse.Namespace",
+    "collections.UserDict",
+    "collections.UserList",
+    "types.SimpleNamespace",
+)
+
+
+class Kind(enum.Enum):
+    MODULE = enum.auto()
+    OBJECT = enum.auto()
+    CLASS = enum.auto()
+    DICT = enum.auto()
+    LIST = enum.auto()
+    SET = enum.auto()
+    TUPLE = enum.auto()
+    FUNCTION = enum.auto()
+    CELL = enum.auto()
+    METHOD = enum.auto()
+    PARTIAL = enum.auto()
+    DESCRIPTOR = enum.auto()
+    WEAK = enum.auto()
+    TENSOR = enum.auto()
+    DEVICE = enum.auto()
+
+
+_BY_BASE: tuple[tuple[Any, Kind | None], ...] = (
+    (torch.Tensor, Kind.TENSOR),
+    (torch.jit.ScriptModule, None),
+    (nn.Module, Kind.MODULE),
+    (dict, Kind.DICT),
+    ((list, deque), Kind.LIST),
+    (set, Kind.SET),
+    ((tuple, frozenset), Kind.TUPLE),
+    (FunctionType, Kind.FUNCTION),
+    (CellType, Kind.CELL),
+    ((MethodType, BuiltinMethodType), Kind.METHOD),
+    (functools.partial, Kind.PARTIAL),
+    ((property, staticmethod, classmethod), Kind.DESCRIPTOR),
+    ((weakref.ref, *weakref.ProxyTypes), Kind.WEAK),
+    (type, Kind.CLASS),
+    ((ModuleType, enum.Enum), None),
+)
+# Weak, since a class can hold a model through its methods' closures.
+_known: weakref.WeakKeyDictionary[type, Kind | None] = weakref.WeakKeyDictionary()
+
+
+def kind_of(value: Any) -> Kind | None:
+    """None for what holds nothing that a replica needs its own copy of."""
+    kind = type(value)
+    if kind in PLAIN_VALUES:
+        return None
+    if kind is str:
+        return Kind.DEVICE if value.startswith("cuda:") and GPU_NAME.fullmatch(value) else None
+    if kind is torch.device:
+        return Kind.DEVICE if value.type == "cuda" else None
+    try:
+        found = _known[kind]
+    except KeyError:
+        found = _known[kind] = _classify(kind)
+    if found is Kind.CLASS and is_library_class(value):
+        return None
+    if found is Kind.METHOD and isinstance(value.__self__, ModuleType | type | None):
+        return None
+    if found is Kind.FUNCTION and str(value.__globals__.get("__name__")).startswith("ddpfix."):
+        return None
+    return found
+
+
+def _classify(kind: type) -> Kind | None:
+    for bases, found in _BY_BASE:
+        if issubclass(kind, bases):
+            return found
+    for base in kind.__mro__[:-1]:
+        home = str(base.__module__)
+        if f"{home}.{base.__name__}" in _STANDARD_RECORDS:
+            return Kind.OBJECT
+        is_standard = home.partition(".")[0] in sys.stdlib_module_names and is_plumbing_class(base)
+        if home.startswith(_NOT_HELPERS) or (is_standard and home not in _STANDARD_MIXINS):
+            return None
+    # With a finaliser, or with state kept in C, a shallow copy is not the same thing.
+    is_plain = kind is not object and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
+    return Kind.OBJECT if is_plain else None
+
+
+def _file_of(kind: type) -> str:
+    return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+
+
+def is_plumbing_class(kind: type) -> bool:
+    """Whether the class is torch's, Python's or ours."""
+    is_built_in = kind.__module__ != "builtins" and kind.__module__ in sys.builtin_module_names
+    return not kind.__flags__ & _HEAP_TYPE or is_built_in or is_plumbing(_file_of(kind))
+
+
+def is_library_class(kind: type) -> bool:
+    return is_plumbing_class(kind) or is_installed(_file_of(kind))
+
+
+def is_users(function: FunctionType) -> bool:
+    file = function.__code__.co_filename
+    return not is_plumbing(file) and not is_installed(file)

@@ -1,0 +1,76 @@
+"""A replica reaches the original's modules or weights through a reference that torch does not copy."""
+
+from collections.abc import Iterator
+
+from ..inspection.edges import Key
+from ..inspection.kinds import Kind
+from ..inspection.survey import Survey
+from ..replicas.replica import Replica
+from ..reporting import Finding, Location, Rule
+from ..torch_private.modules import FORWARD_HOOK_TABLES
+from .patch import Patch
+
+RULE = Rule(
+    name="captured-submodule",
+    what="Forward reaches a part of the model through a global, a closure, a bound method, a partial, "
+    "a hook, a container or a helper object.",
+    why="Each replica would compute with the original's weights, which are on the first GPU.",
+    example="embedded = pretrained.get_input_embeddings()(ids)  # a global, also held as self.inner",
+    remedy="Reach it from forward's own self, through registered attributes.",
+)
+_ACTION = "rebound to each replica's own copy."
+_ROUTES = {
+    Kind.CELL: "a closure",
+    Kind.METHOD: "a bound method",
+    Kind.PARTIAL: "a partial",
+    Kind.OBJECT: "a helper object",
+    Kind.WEAK: "a weak reference",
+    Kind.CLASS: "a class attribute",
+    Kind.MODULE: "a plain attribute",
+}
+
+
+def detect(survey: Survey) -> Iterator[Finding]:
+    for index, node in enumerate(survey.nodes):
+        for key, child in node.edges.items():
+            if survey.nodes[child].is_registered and key[0] != "child":
+                keys = [*(survey.nodes[step].key for step in survey.ancestry(index)), key]
+                if all(map(survey.is_used, keys)):
+                    yield _captured(survey, index, child, keys)
+
+
+def _captured(survey: Survey, index: int, child: int, keys: list[Key]) -> Finding:
+    node = survey.nodes[index]
+    path = survey.tensor_paths.get(id(survey.objects[child]), survey.nodes[child].module)
+    if any(name in FORWARD_HOOK_TABLES for _, name in keys):
+        route = "a hook"
+    elif node.kind is Kind.FUNCTION:
+        route = f"the global `{keys[-1][1]}`" if keys[-1][0] == "global" else "a default argument"
+    else:
+        route = _ROUTES.get(node.kind, "a container")
+    inside = f"{node.module}." if node.module else ""
+    if path == node.module:
+        fix = "call a method on forward's own self, and store no closure or bound method that holds it"
+    elif path.startswith(inside):
+        fix = f"use self.{path.removeprefix(inside)} in place of {route}"
+    else:
+        fix = f"pass {path or 'what it needs'} as an argument, or register it on this module"
+    return RULE.finding(
+        node.module,
+        survey.line_using(index, keys[-1]),
+        problem=f"Through {route}, each replica would use the original {path or 'model'} on the first GPU.",
+        action=_ACTION,
+        fix=fix,
+    )
+
+
+def finding(module: str, location: Location | None) -> Finding:
+    """For a route that only a run shows."""
+    return RULE.finding(module, location, action="each replica's own weights are put in as it runs.")
+
+
+def repair(replica: Replica) -> None:
+    replica.substitutes.update(replica.copies)
+
+
+PATCH = Patch(RULE, detect, repair)

@@ -1,0 +1,143 @@
+"""A tensor stays on the CPU, or on the first GPU.
+
+Those that the model holds are moved here, by structure. Those that forward makes are moved by the
+guard, which runs only where `is_suspect` or a watched call says that it is needed.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from ..inspection.bytecode import Statement, decoded, names_in, strings_in
+from ..inspection.kinds import GPU_NAME, Kind, is_users
+from ..inspection.survey import Survey, name_of
+from ..replicas.replica import Replica
+from ..replicas.tensor_copies import MOST_KEPT_ELEMENTS
+from ..reporting import Finding, Location, Rule
+from ..torch_private.modules import is_lazy, mark_as_parameter
+from .patch import Patch
+
+RULE = Rule(
+    name="stray-tensor",
+    what="Forward uses a tensor that is on the CPU or on a fixed GPU, whichever device the input is on.",
+    why="An operation that meets tensors on two devices raises.",
+    example="positions = torch.arange(x.size(1))",
+    remedy="Make it with device=x.device, or hold it with register_buffer(..., persistent=False).",
+)
+_ACTION = "brought to the input's device."
+_FACTORIES = frozenset(
+    ["arange", "as_tensor", "bartlett_window", "blackman_window", "empty", "eye", "from_numpy", "full", "hamming_window", "hann_window", "linspace", "logspace", "normal", "ones", "rand", "randint", "randn", "randperm", "tensor", "tril_indices", "triu_indices", "zeros", "BoolTensor", "ByteTensor", "DoubleTensor", "FloatTensor", "HalfTensor", "IntTensor", "LongTensor", "Tensor"]
+)
+_PLACING = frozenset({"cuda", "to", "type_as"})
+_SAYING_WHERE = _PLACING | {"cpu", "item", "numpy", "tolist"}
+
+
+def detect(survey: Survey) -> Iterator[Finding]:
+    for index in survey.used_holders(Kind.TENSOR, Kind.DEVICE):
+        node, value = survey.nodes[index], survey.objects[index]
+        line = survey.line_using(node.parent, node.key)
+        if line is None or any(survey.nodes[step].kind is Kind.MODULE for step in survey.ancestry(index)):
+            continue
+        if node.kind is Kind.DEVICE and torch.device(value).index is not None:
+            yield finding(node.module, line, torch.device(value), is_hard_coded=True)
+        elif node.kind is Kind.TENSOR and _is_left_behind(survey, index, line):
+            yield finding(node.module, line, value.device)
+    for function, module, _ in survey.code:
+        if any(map(GPU_NAME.fullmatch, strings_in(function.__code__))):
+            for statement in decoded(function.__code__).statements:
+                for name in filter(GPU_NAME.fullmatch, statement.strings):
+                    yield finding(module, statement.location, torch.device(name), is_hard_coded=True)
+
+
+def _is_left_behind(survey: Survey, index: int, line: Location) -> bool:
+    """Whether no use of the tensor says where it belongs. CPU scalars and indices are fine anywhere."""
+    tensor = survey.objects[index]
+    if not tensor.is_cuda and (tensor.dim() == 0 or not tensor.is_floating_point()):
+        return False
+    names = {name for step in survey.ancestry(index) if (name := name_of(survey.nodes[step].key))}
+    codes = (reached.function.__code__ for reached in survey.code)
+    return not any(
+        statement.stored_attribute in names
+        or (not names.isdisjoint(statement.names) and not _SAYING_WHERE.isdisjoint(statement.names))
+        for code in codes
+        if code.co_filename == line.file
+        for statement in decoded(code).statements
+    )
+
+
+def finding(
+    module: str, location: Location | None, device: torch.device, is_hard_coded: bool = False
+) -> Finding:
+    if is_hard_coded:
+        problem = f"This names {device}, and would raise in a replica or a rank on any other GPU."
+        return RULE.finding(module, location, problem=problem, action=_ACTION, fix="use the input's x.device")
+    problem = f"A tensor stays on {device}, so this would raise for an input on any other device."
+    return RULE.finding(module, location, problem=problem, action=_ACTION)
+
+
+def needed_on_the_cpu(module: str, location: Location | None) -> Finding:
+    return RULE.finding(
+        module,
+        location,
+        problem="This takes its tensor on the CPU only, and would raise for one on a GPU.",
+        action="brought to the CPU.",
+        fix="call .cpu() on it",
+    )
+
+
+def is_suspect(survey: Survey, *, is_replicated: bool) -> bool:
+    """Whether some branch may meet a stray. It is no finding: work may be on the CPU on purpose."""
+    for index in survey.used_holders(Kind.TENSOR, Kind.DEVICE):
+        value = survey.objects[index]
+        is_on_cpu = isinstance(value, torch.Tensor) and not value.is_cuda
+        if (is_on_cpu and value.dim() > 0) or (not is_on_cpu and not is_replicated):
+            return True
+    for function in (reached.function for reached in survey.code):
+        code = function.__code__
+        if any(map(GPU_NAME.fullmatch, strings_in(code))):
+            return True
+        if is_users(function) and ("cuda" in names_in(code) or "cuda" in strings_in(code)):
+            return True
+        if is_users(function) and not _FACTORIES.isdisjoint(names_in(code)):
+            if any(map(_makes_one_without_device, decoded(code).statements)):
+                return True
+    return False
+
+
+def _makes_one_without_device(statement: Statement) -> bool:
+    made = sum(name in _FACTORIES for name in statement.names) - statement.names.count("isinstance")
+    return made > statement.strings.count("device") + sum(name in _PLACING for name in statement.names)
+
+
+def repair(replica: Replica) -> None:
+    bring_tensors(replica, parameters=False)
+    for index in replica.plan.copied:
+        if replica.plan.nodes[index].kind is Kind.DEVICE:
+            named = replica.objects[index]
+            replica.substitutes[id(named)] = str(replica.device) if type(named) is str else replica.device
+
+
+def bring_tensors(replica: Replica, *, parameters: bool) -> None:
+    """Give the replica its own copies of unregistered tensors. Those on the CPU stay there."""
+    for index in replica.plan.copied:
+        tensor = replica.objects[index]
+        if replica.plan.nodes[index].kind is not Kind.TENSOR or id(tensor) in replica.copies:
+            continue
+        is_worth_copying = tensor.is_cuda or (
+            tensor.device.type == "cpu" and tensor.numel() <= MOST_KEPT_ELEMENTS
+        )
+        if isinstance(tensor, nn.Parameter) != parameters or not is_worth_copying or is_lazy(tensor):
+            continue
+        copy = replica.own_copy(tensor, replica.device if tensor.is_cuda else tensor.device)
+        if parameters:
+            mark_as_parameter(copy)
+        replica.substitutes[id(tensor)] = copy
+        replica.watch.originals[id(copy)] = tensor
+        label = replica.plan.labels[index]
+        is_compared = replica.written is None or label in replica.written
+        is_compared = is_compared or label.rpartition(".")[2] in replica.plan.compared_names
+        replica.watch.add_tensor(label, tensor, copy, tensor if is_compared else None)
+
+
+PATCH = Patch(RULE, detect, repair)

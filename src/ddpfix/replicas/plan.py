@@ -1,0 +1,138 @@
+"""Which objects each replica needs its own copy of. Made once, and replayed while it is true."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..inspection.bytecode import decoded, names_in
+from ..inspection.edges import edges_of
+from ..inspection.kinds import Kind, is_users
+from ..inspection.survey import CLASS_KEY, Node, Survey, class_of, name_of
+from ..torch_private.modules import is_compiled
+
+_CODE = (Kind.FUNCTION, Kind.MODULE)
+_MUTABLE = (Kind.MODULE, Kind.OBJECT, Kind.DICT, Kind.LIST, Kind.SET)
+_MOST_COPIED_ITEMS = 100_000
+_SMALL = 64
+
+
+class Plan:
+    """Holds the shape of the graph and none of its objects, so it keeps no model or tensor alive."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.nodes = survey.nodes
+        self._shapes = [_shape(value, node) for value, node in zip(survey.objects, self.nodes, strict=True)]
+        self.assigned_globals = _assigned_globals(survey)
+        self.copied = _leading_to(self.nodes, self._seeds(survey))
+        self.labels = {index: _label(survey, index) for index in self.copied}
+        modules = {index for index, node in enumerate(self.nodes) if node.kind is Kind.MODULE}
+        self.has_cycles = any(
+            child in modules and key[0] != "child" for node in self.nodes for key, child in node.edges.items()
+        )
+        # The first replica shares the model's weights, and a write through `.data` advances no version.
+        self.compared_names = set(_names_written_in_place(survey))
+        self.is_compiled = any(
+            is_compiled(value)
+            for value, node in zip(survey.objects, self.nodes, strict=True)
+            if node.kind in _CODE
+        )
+        self.signature = hash(frozenset((node.kind, survey.label(i)) for i, node in enumerate(self.nodes)))
+
+    def locate(self, model: nn.Module) -> list[Any] | None:
+        """The objects that stand at the plan's nodes now. None where the plan is stale."""
+        objects: list[Any] = [None] * len(self.nodes)
+        objects[0] = model
+        for index, node in enumerate(self.nodes):
+            value = objects[index]
+            if _shape(value, node) is not self._shapes[index]:
+                return None
+            edges = _current_edges(value, node)
+            if edges.keys() != node.edges.keys():
+                return None
+            for key, child in node.edges.items():
+                if objects[child] is None:
+                    objects[child] = edges[key]
+                elif objects[child] is not edges[key]:
+                    return None
+        return objects if len(set(map(id, objects))) == len(objects) else None
+
+    def _seeds(self, survey: Survey) -> set[int]:
+        seeds = set()
+        for index, (node, value) in enumerate(zip(self.nodes, survey.objects, strict=True)):
+            if node.kind in (Kind.MODULE, Kind.TENSOR, Kind.DEVICE) or _may_be_written(survey, index):
+                seeds.add(index)
+            elif node.kind is Kind.FUNCTION and is_users(value):
+                code = decoded(value.__code__)
+                seeds.update(node.edges.get(("cell", name), index) for name in code.assigned)
+                if not code.globals.isdisjoint(self.assigned_globals.get(id(value.__globals__), ())):
+                    seeds.add(index)
+        return seeds
+
+
+def _may_be_written(survey: Survey, index: int) -> bool:
+    node, value = survey.nodes[index], survey.objects[index]
+    if node.kind is Kind.OBJECT:
+        return not type(value).__module__.startswith("torch.")
+    if node.kind not in _MUTABLE:
+        return False
+    return len(value) <= _SMALL or (len(value) <= _MOST_COPIED_ITEMS and survey.is_used(node.key))
+
+
+def _names_written_in_place(survey: Survey) -> Iterator[str]:
+    for function in (reached.function for reached in survey.code):
+        if "data" in names_in(function.__code__) or is_users(function):
+            for statement in decoded(function.__code__).statements:
+                names = (*statement.names, statement.stored_attribute or "")
+                if any(name == "data" or (name.endswith("_") and not name.endswith("__")) for name in names):
+                    yield from statement.names
+
+
+def _assigned_globals(survey: Survey) -> dict[int, set[str]]:
+    """For each namespace, the names that reachable code assigns after `global`."""
+    assigned = defaultdict(set)
+    for function in (reached.function for reached in survey.code if is_users(reached.function)):
+        code = decoded(function.__code__)
+        assigned[id(function.__globals__)] |= code.assigned & code.globals
+    return dict(assigned)
+
+
+def _leading_to(nodes: list[Node], seeds: set[int]) -> list[int]:
+    holders = defaultdict(list)
+    for index, node in enumerate(nodes):
+        for key, child in node.edges.items():
+            if nodes[child].kind is not Kind.CLASS or key == CLASS_KEY:  # a class as a value stays itself
+                holders[child].append(index)
+    found, pending = set(seeds), list(seeds)
+    while pending:
+        new = set(holders[pending.pop()]) - found
+        found |= new
+        pending += new
+    return sorted(found)
+
+
+def _shape(value: Any, node: Node) -> object:
+    if node.kind is Kind.FUNCTION:
+        return getattr(value, "__code__", None)
+    return value if node.kind is Kind.CLASS else type(value)
+
+
+def _current_edges(value: Any, node: Node) -> dict[Any, Any]:
+    if node.kind is Kind.CLASS:
+        return {key: vars(key[1][0]).get(key[1][1]) for key in node.edges}
+    if not node.is_expanded:
+        return {}
+    edges = edges_of(value, node.kind, node.is_registered)
+    if CLASS_KEY in node.edges:
+        edges[CLASS_KEY] = class_of(value)
+    return edges
+
+
+def _label(survey: Survey, index: int) -> str:
+    """Unlike the survey's, it tells the items of one container apart."""
+    keys = (survey.nodes[step].key for step in survey.ancestry(index))
+    steps = (
+        f"[{key[1]}]" if key[0] == "item" else f".{name}" if (name := name_of(key)) else "" for key in keys
+    )
+    return (survey.nodes[index].module + "".join(steps)).lstrip(".")

@@ -1,0 +1,214 @@
+"""Replays a plan: copies the objects that it names, with their references redirected to the replica."""
+
+import functools
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from ..inspection.edges import Edges, attributes_of, contents_of
+from ..inspection.kinds import Kind
+from ..inspection.survey import CLASS_KEY, class_of
+from ..subclassing import set_class
+from ..torch_private.modules import COMPILED_CALL
+from ..trees import rebuilt
+from .replica import Replica
+from .shadows import REBOUND, Shadows
+from .writes import Namespace
+
+# These exist before their contents do, which is how cycles close.
+_FILLED_LATER = (Kind.MODULE, Kind.OBJECT, Kind.DICT, Kind.LIST, Kind.SET, Kind.CELL, Kind.FUNCTION)
+
+
+class Rebinding:
+    def __init__(self, replica: Replica, shadows: Shadows) -> None:
+        self._replica, self._shadows = replica, shadows
+        self._nodes, self._objects = replica.plan.nodes, replica.objects
+        self._wanted = set(replica.plan.copied)
+        self._made: dict[int, Any] = {}
+        self._namespaces: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+
+    def run(self) -> None:
+        replica = self._replica
+        later = [index for index in replica.plan.copied if self._nodes[index].kind in _FILLED_LATER]
+        shells = {}
+        for index in later:
+            if self._nodes[index].is_registered:
+                shells[index] = replica.copies[id(self._objects[index])]
+            elif self._nodes[index].kind is not Kind.FUNCTION:
+                shells[index] = self._made[index] = _shell(self._objects[index], self._nodes[index].kind)
+        for index in later:
+            if index not in shells:
+                shells[index] = self._made[index] = self._function(index)
+        for index in later:
+            self._fill(index, shells[index])
+        for index, copy in self._made.items():
+            original, kind = self._objects[index], self._nodes[index].kind
+            if copy is not original and kind is not Kind.CLASS:
+                replica.watch.originals[id(copy)] = original
+                replica.watch.kept.append(copy)  # a weak reference may be all that leads to it
+                if kind in _FILLED_LATER and kind is not Kind.FUNCTION:
+                    replica.watch.add_holder(replica.plan.labels[index], original, copy)
+        for space, copy in self._namespaces.values():
+            if names := replica.plan.assigned_globals.get(id(space)):
+                replica.watch.add_holder("global", Namespace(space, names), Namespace(copy, names))
+
+    def _copy_of(self, index: int) -> Any:
+        original, node = self._objects[index], self._nodes[index]
+        if node.is_registered or node.kind in (Kind.TENSOR, Kind.DEVICE):
+            return self._replica.substitutes.get(id(original), original)
+        if index not in self._wanted:
+            return original
+        if index not in self._made:
+            self._made[index] = _immutable(original, node.kind, self._changed(index))
+        return self._made[index]
+
+    def _changed(self, index: int) -> Edges:
+        changed = {}
+        for key, child in self._nodes[index].edges.items():
+            is_class = self._nodes[child].kind is Kind.CLASS
+            if child in self._wanted and key[0] != "child" and (key == CLASS_KEY or not is_class):
+                copy = self._copy_of(child)
+                if copy is not self._objects[child]:
+                    changed[key] = copy
+        return changed
+
+    def _function(self, index: int) -> FunctionType:
+        function, edges = self._objects[index], self._nodes[index].edges
+        code, space = function.__code__, function.__globals__
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        closure = tuple(self._made.get(edges.get(("cell", name), -1), cell) for name, cell in cells)
+        if self._replica.plan.assigned_globals.get(id(space)) or any(key[0] == "global" for key in edges):
+            if id(space) not in self._namespaces:
+                self._namespaces[id(space)] = space, dict(space)
+            space = self._namespaces[id(space)][1]
+        copy = FunctionType(code, space, function.__name__, function.__defaults__, closure)
+        copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+        copy.__dict__ = function.__dict__
+        return copy
+
+    def _fill(self, index: int, copy: Any) -> None:
+        original, kind = self._objects[index], self._nodes[index].kind
+        changed = self._changed(index)
+        if not changed:
+            return
+        if members := changed.pop(CLASS_KEY, None):
+            if hasattr(copy, "__dict__"):
+                set_class(copy, self._shadows.of(class_of(original), members))
+                changed["attribute", REBOUND] = members
+        if kind is Kind.FUNCTION:
+            _fill_function(copy, changed)
+        elif kind is Kind.CELL:
+            copy.cell_contents = changed["contents", None]
+        elif kind is Kind.DICT:
+            pairs = enumerate(list(dict.items(original)))
+            _refill(copy, [(changed.get(("key", i), k), changed.get(("item", i), v)) for i, (k, v) in pairs])
+        elif kind in (Kind.LIST, Kind.SET):
+            _refill(copy, [changed.get(("item", i), item) for i, item in enumerate(original)])
+        else:
+            for (_, name), value in changed.items():
+                _set_attribute(copy, name, value)
+        # Every cycle passes through a module, a cell or a namespace.
+        if kind is Kind.MODULE:
+            self._replica.undo.append(functools.partial(_forget, vars(copy), [name for _, name in changed]))
+        elif kind is Kind.CELL:
+            self._replica.undo.append(functools.partial(setattr, copy, "cell_contents", None))
+        elif kind is Kind.FUNCTION and copy.__globals__ is not original.__globals__:
+            self._replica.undo.append(copy.__globals__.clear)
+        elif kind is Kind.OBJECT and hasattr(copy, "__dict__"):
+            self._replica.undo.append(functools.partial(_forget, vars(copy), [name for _, name in changed]))
+
+
+def _forget(attributes: dict[str, Any], names: list[str]) -> None:
+    for name in names:
+        attributes.pop(name, None)
+
+
+def _shell(original: Any, kind: Kind) -> Any:
+    """A shallow copy, made without running the class's own code."""
+    if kind is Kind.CELL:
+        return CellType(*contents_of(original).values())
+    if type(original) in (dict, OrderedDict, defaultdict, list, deque, set):
+        return original.copy()
+    plain = class_of(original)
+    copy = _base_of(original).__new__(plain) if kind not in (Kind.MODULE, Kind.OBJECT) else _blank(plain)
+    if kind not in (Kind.MODULE, Kind.OBJECT):
+        _refill(copy, list(dict.items(original) if kind is Kind.DICT else original))
+    if isinstance(original, defaultdict):
+        copy.default_factory = original.default_factory
+    if getattr(original, "__dict__", None) is original:
+        object.__setattr__(copy, "__dict__", copy)
+        return copy
+    for name, value in attributes_of(original).items():
+        if name != COMPILED_CALL:  # it is bound to the original
+            _set_attribute(copy, name, value)
+    return copy
+
+
+def _blank(plain: Any) -> Any:
+    try:
+        return object.__new__(plain)
+    except TypeError:  # SimpleNamespace has an allocator of its own
+        return plain.__new__(plain)
+
+
+def _set_attribute(holder: Any, name: str, value: Any) -> None:
+    slot = getattr(type(holder), name, None)
+    if type(slot).__name__ == "member_descriptor":
+        slot.__set__(holder, value)  # type: ignore[union-attr]
+    else:
+        object.__getattribute__(holder, "__dict__")[name] = value
+
+
+def _base_of(container: Any) -> Any:
+    return next(base for base in (OrderedDict, dict, list, deque, set) if isinstance(container, base))
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    base = _base_of(container)
+    base.clear(container)
+    if isinstance(container, dict):
+        for key, value in items:
+            base.__setitem__(container, key, value)
+    else:
+        (base.update if base is set else base.extend)(container, items)
+
+
+def _fill_function(copy: FunctionType, changed: Edges) -> None:
+    defaults, keywords = list(copy.__defaults__ or ()), dict(copy.__kwdefaults__ or {})
+    places: dict[str, Any] = {
+        "default": defaults,
+        "keyword": keywords,
+        "global": copy.__globals__,
+        "cell": {},
+    }
+    for (how, name), value in changed.items():
+        places[how][name] = value
+    copy.__defaults__, copy.__kwdefaults__ = tuple(defaults) or None, keywords or None
+
+
+def _immutable(original: Any, kind: Kind, changed: Edges) -> Any:
+    if not changed:
+        return original
+    if kind is Kind.CLASS:
+        return {member: value for (_, member), value in changed.items()}
+    if kind is Kind.TUPLE:
+        items = {index: changed.get(("item", index), item) for index, item in enumerate(original)}
+        return rebuilt(original, items) if isinstance(original, tuple) else frozenset(items.values())
+    if kind is Kind.WEAK:
+        return (weakref.proxy if type(original) in weakref.ProxyTypes else weakref.ref)(
+            changed["referent", None]
+        )
+    function = changed.get(("function", None))
+    if kind is Kind.METHOD:
+        owner = changed.get(("self", None), original.__self__)
+        if isinstance(original, MethodType):
+            return MethodType(function or original.__func__, owner)
+        return getattr(owner, original.__name__)
+    if kind is Kind.PARTIAL:
+        args = [changed.get(("item", index), item) for index, item in enumerate(original.args)]
+        keywords = {name: changed.get(("keyword", name), item) for name, item in original.keywords.items()}
+        partial = functools.partial(original.func if function is None else function, *args, **keywords)
+        vars(partial).update(vars(original))
+        return partial
+    return original.getter(function) if isinstance(original, property) else type(original)(function)

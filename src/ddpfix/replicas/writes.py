@@ -1,0 +1,178 @@
+"""What a replica's forward wrote, found by comparing its copies with how they began."""
+
+import enum
+from collections import UserList, deque
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from operator import is_
+from types import CellType
+from typing import Any, NamedTuple
+
+import torch
+
+from ..inspection.edges import attributes_of, contents_of
+from ..torch_private.modules import RNN_CACHES, version_of
+
+
+class Special(enum.Enum):
+    ABSENT = "absent"  # as a value: not set, or deleted
+    APPENDED = "appended"  # as a key: the items added to a list or a set
+    CONTENTS = "contents"  # as a key: all the items of a list or a set
+    VALUES = "values"  # as a key: the numbers in a tensor
+
+
+class Namespace(NamedTuple):
+    """Some of a Python module's globals."""
+
+    space: dict[str, Any]
+    names: set[str]
+
+
+class Write(NamedTuple):
+    label: str  # of the holder
+    holder: Any  # the original
+    key: Any
+    value: Any
+    old: Any
+
+    @property
+    def place(self) -> tuple[int, Any]:
+        """The same for all replicas that wrote here."""
+        holder = self.holder.space if isinstance(self.holder, Namespace) else self.holder
+        return id(holder), id(self.key) if isinstance(self.key, torch.Tensor) else self.key
+
+    @property
+    def path(self) -> str:
+        return f"{self.label}.{self.key}".lstrip(".") if isinstance(self.key, str) else self.label
+
+    def apply(self, value: Any) -> None:
+        """Make the write on the original, with the value that the replicas' were joined to."""
+        holder, key = self.holder, self.key
+        if key is Special.VALUES:
+            _write_tensor(holder, value)
+        elif key is Special.APPENDED or key is Special.CONTENTS:
+            if key is Special.CONTENTS:
+                holder.clear()
+            (holder.update if isinstance(holder, set) else holder.extend)(value)
+        elif isinstance(holder, CellType):
+            holder.cell_contents = value
+        elif isinstance(holder, MutableMapping | Namespace) or not hasattr(type(holder), "__slots__"):
+            table = holder.space if isinstance(holder, Namespace) else holder
+            table = table if isinstance(table, MutableMapping) else vars(table)
+            if value is Special.ABSENT:
+                table.pop(key, None)
+            else:
+                table[key] = value
+        elif value is Special.ABSENT:
+            object.__delattr__(holder, key)
+        else:
+            object.__setattr__(holder, key, value)
+
+
+class _Holder(NamedTuple):
+    label: str
+    original: Any
+    copy: Any
+    before: Any
+    is_chunk: bool = False
+
+
+class _Tensor(NamedTuple):
+    label: str
+    original: torch.Tensor
+    copy: torch.Tensor
+    version: int
+    storage: Any
+    baseline: torch.Tensor | None  # where given, values are compared too
+
+
+@dataclass
+class Watch:
+    originals: dict[int, Any] = field(default_factory=dict)  # by the id of the copy
+    kept: list[Any] = field(default_factory=list)
+    _holders: list[_Holder] = field(default_factory=list)
+    _tensors: list[_Tensor] = field(default_factory=list)
+
+    def add_holder(self, label: str, original: Any, copy: Any) -> None:
+        self._holders.append(_Holder(label, original, copy, _contents(copy)))
+
+    def add_samples(self, label: str, original: list[Any], chunk: list[Any]) -> None:
+        self._holders.append(_Holder(label, original, chunk, list(chunk), is_chunk=True))
+
+    def tensors(self) -> dict[int, torch.Tensor]:
+        """The watched copies, by the id of the original."""
+        return {id(each.original): each.copy for each in self._tensors}
+
+    def add_tensor(
+        self, label: str, original: torch.Tensor, copy: torch.Tensor, baseline: torch.Tensor | None = None
+    ) -> None:
+        self._tensors.append(_Tensor(label, original, copy, version_of(copy), _storage(copy), baseline))
+
+    def writes(self) -> Iterator[Write]:
+        for holder in self._holders:
+            for key, value, old in _changes(holder.before, _contents(holder.copy, is_final=True)):
+                if holder.is_chunk:  # the other chunks are not in it
+                    yield Write(holder.label, holder.original, Special.CONTENTS, holder.copy, holder.before)
+                elif not (type(key) is str and key in RNN_CACHES):
+                    yield Write(holder.label, holder.original, self.originals.get(id(key), key), value, old)
+        for label, original, copy, version, storage, baseline in self._tensors:
+            is_written = version_of(copy) != version or _storage(copy) != storage
+            if is_written or (baseline is not None and not _has_same_values(copy, baseline)):
+                yield Write(label, original, Special.VALUES, copy, original if baseline is None else baseline)
+
+
+def _contents(holder: Any, is_final: bool = False) -> Any:
+    if type(holder) is dict:
+        return holder if is_final else holder.copy()
+    if isinstance(holder, dict):
+        return dict(dict.items(holder))
+    if isinstance(holder, Namespace):
+        return {name: holder.space[name] for name in holder.names if name in holder.space}
+    if isinstance(holder, Mapping):
+        return dict(holder.items())
+    if isinstance(holder, list | deque | UserList):
+        return list(holder)
+    if isinstance(holder, set):
+        return set(holder)
+    return contents_of(holder) if isinstance(holder, CellType) else attributes_of(holder)
+
+
+def _changes(before: Any, after: Any) -> Iterable[tuple[Any, Any, Any]]:
+    if isinstance(before, set):
+        if before <= after:
+            return [(Special.APPENDED, list(after - before), [])] if after != before else []
+        return [(Special.CONTENTS, list(after), list(before))]
+    if isinstance(before, list):
+        if len(after) >= len(before) and all(map(is_, before, after)):
+            return [(Special.APPENDED, after[len(before) :], [])] if len(after) > len(before) else []
+        return [(Special.CONTENTS, after, before)]
+    if len(before) == len(after) and all(map(is_, before.values(), after.values())):
+        if all(map(is_, before, after)):
+            return []
+    values = (
+        (key, after.get(key, Special.ABSENT), before.get(key, Special.ABSENT)) for key in before | after
+    )
+    return [(key, value, old) for key, value, old in values if value is not old]
+
+
+def _storage(tensor: torch.Tensor) -> Any:
+    """Tells that `.data` was assigned."""
+    return tensor.data_ptr() if tensor.layout is torch.strided else None
+
+
+def _has_same_values(copy: torch.Tensor, baseline: torch.Tensor) -> bool:
+    if copy.layout is not torch.strided:
+        return True
+    baseline = baseline.detach().to(copy.device)
+    if copy.shape != baseline.shape or copy.dtype != baseline.dtype:
+        return False
+    return torch.equal(copy, baseline) or torch.allclose(copy, baseline, 0, 0, equal_nan=True)
+
+
+def _write_tensor(original: torch.Tensor, value: torch.Tensor) -> None:
+    if original.shape != value.shape or original.dtype != value.dtype:
+        original.data = value.detach().to(original.device, copy=True)
+        return
+    is_weight = original.is_leaf and original.requires_grad
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_weight):
+        original.copy_(value)

@@ -1,0 +1,107 @@
+"""The private names of `nn.Module`, of replicas and of autograd that the wrapper and the patches use."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+TENSOR_TABLES = ("_parameters", "_buffers")
+FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_OPTION_TABLES = (
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+BACKWARD_HOOK_TABLES = ("_backward_pre_hooks", "_backward_hooks")
+COMPILED_CALL = "_compiled_call_impl"
+FORMER_PARAMETERS = "_former_parameters"
+IS_REPLICA = "_is_replica"
+CALL = "_call_impl"
+REPLICATE = "_replicate_for_data_parallel"
+COMPILED_CHILD = "_orig_mod"
+STATISTICS_LAYER = nn.modules.batchnorm._NormBase
+# What RNN layers derive from their weights, and keep up to date by themselves.
+RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs", "_flat_weights_names", "_all_weights"})
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true of a tensor that is not a leaf."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A number that in-place writes advance, except those through `.data` or in inference mode."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return -1
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return COMPILED_CHILD in module._modules and type(module).__module__.startswith("torch._dynamo")
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether a module or a function is what `torch.compile` returned."""
+    if isinstance(value, nn.Module):
+        return is_compiled_wrapper(value)
+    return "_torchdynamo_orig_callable" in vars(value) and not vars(value).get("_torchdynamo_disable")
+
+
+def backward_keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def at_end_of_backward(callback: Any) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_tracing() -> bool:
+    return torch.jit.is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag
+
+
+def is_transformed() -> bool:
+    """Whether `vmap`, `grad` or another `torch.func` transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def active_modes() -> list[TorchFunctionMode]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def reentrant_checkpoint_context(frame: Any) -> Any:
+    """The autograd node of the custom Function whose `forward` this frame runs, or None."""
+    code = frame.f_code
+    if code.co_name != "forward" or not code.co_argcount or code.co_varnames[0] == "self":
+        return None
+    context = frame.f_locals.get(code.co_varnames[0])
+    return context if isinstance(context, torch.autograd.function.BackwardCFunction) else None
+
+
+def checkpoint_record(frame: Any) -> Any:
+    """Where this frame is a non-reentrant `checkpoint` call: the object that holds its `recompute_fn`."""
+    if frame.f_globals.get("__name__") != "torch.utils.checkpoint" or "gen" not in frame.f_code.co_varnames:
+        return None
+    generator_frame = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+    return generator_frame.f_locals.get("new_frame") if generator_frame else None

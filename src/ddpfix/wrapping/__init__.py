@@ -1,0 +1,5 @@
+"""Wraps a model in place: its class becomes a subclass that hands its calls to a session."""
+
+from .subclass import Handler, handler_of, plain_class, unwrap, wrap
+
+__all__ = ["Handler", "handler_of", "plain_class", "unwrap", "wrap"]
