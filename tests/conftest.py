@@ -5,8 +5,11 @@ import pytest
 import torch
 
 import ddpfix
+from ddpfix.simulator import why_unavailable
 
 torch.set_num_threads(1)
+if torch.cuda.device_count() == 1:  # the simulator needs the real one hidden
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def has_real_gpus(count):
@@ -15,7 +18,11 @@ def has_real_gpus(count):
 
 def gpus(count=2):
     """A block with `count` GPUs or more: real ones where the machine has them, else simulated ones."""
-    return contextlib.nullcontext() if has_real_gpus(count) else ddpfix.simulate(gpus=count)
+    if has_real_gpus(count):
+        return contextlib.nullcontext()
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    return ddpfix.simulate(gpus=count)
 
 
 @pytest.fixture
@@ -32,3 +39,4 @@ def pytest_report_header():
 
 # Once it sees CUDA, transformers looks for kernels on the Hub.
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ.setdefault("USE_HUB_KERNELS", "NO")

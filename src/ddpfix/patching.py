@@ -18,9 +18,9 @@ from .replicas.rebinding import Rebinding
 from .replicas.replica import Replica
 from .replicas.shadows import Shadows
 from .replicas.tensor_copies import TensorCopies
-from .replicas.writes import Write
 from .reporting import Journal, Location, calling_line
 from .reporting.locations import is_plumbing, stack
+from .torch_private.modules import CALL
 
 
 class Patcher:
@@ -72,8 +72,7 @@ class Patcher:
         is_watched: bool = False,
     ) -> Replica:
         """`slot` tells whose copies of constants it may reuse. None, for a throwaway, reuses none."""
-        model = located[1][0]
-        on_probe = functools.partial(self._on_probe, model) if is_watched else None
+        on_probe = functools.partial(self._on_probe, weakref.ref(root)) if is_watched else None
         return Replica(root, device, *located, functools.partial(self._own_copy, slot), on_probe, written)
 
     def repair(self, replica: Replica) -> None:
@@ -97,21 +96,21 @@ class Patcher:
         return self._suspects[entry, is_replicated]
 
     def guard(
-        self, root: nn.Module, device: torch.device, replica: Replica | None, owns_one_gpu: bool
+        self, root: nn.Module, device: torch.device, replica: Replica | None, *, owns_one_gpu: bool
     ) -> Guard:
         copies = replica.copies if replica and captured_submodule.RULE.name not in self._skip else {}
-        return Guard(
-            device, self._copies, self._witness(device, root, copies), copies, owns_one_gpu=owns_one_gpu
-        )
+        witness = self.witness(device, root, copies)
+        return Guard(device, self._copies, witness, copies, owns_one_gpu=owns_one_gpu)
 
-    def note_write(self, write: Write, model: nn.Module) -> None:
+    def note_write(self, path: str, model: nn.Module) -> None:
         """Report a write to the model that the bytecode did not show."""
-        if self._is_new(write.path, None) and not write.path.startswith("argument "):
+        if self._is_new(path, None) and not path.startswith("argument "):
             survey = Survey(model)
-            module = max((path for path, _ in model.named_modules() if write.path.startswith(path)), key=len)
-            name = re.findall(r"[A-Za-z_]\w*", write.path)[-1:] or [""]
-            line = survey.line_storing(name[0]) or survey.line_loading(name[0], module)
-            self._journal.add(lost_state.finding(module, write.path, line))
+            module = max((name for name, _ in model.named_modules() if path.startswith(name)), key=len)
+            names = re.findall(r"[A-Za-z_]\w*", path.removeprefix(module))
+            lines = (survey.line_storing(name) or survey.line_loading(name, module) for name in names)
+            line = next(filter(None, lines), None)
+            self._journal.add(lost_state.finding(module, path, line))
 
     def settle_on_rank(self, model: nn.Module, device: torch.device) -> None:
         """Under DDP nothing is replicated, so unregistered modules move to the rank's GPU for good."""
@@ -144,16 +143,18 @@ class Patcher:
             self._copies.keep_copies_of(copy)
         return copy
 
-    def _on_probe(self, model: nn.Module, path: str) -> None:
-        if self._is_new(dtype_probe.RULE, line := calling_line()):
-            self._journal.add(dtype_probe.finding(model, path, line))
+    def _on_probe(self, root_now: Callable[[], nn.Module | None], path: str) -> None:
+        key, root = (dtype_probe.RULE, calling_line()), root_now()
+        if key not in self._reported and root is not None and running_module(root) is not None:
+            self._reported.add(key)
+            self._journal.add(dtype_probe.finding(root, path, key[1]))
 
     def _is_new(self, rule: object, line: Location | None) -> bool:
         is_new = (rule, line) not in self._reported
         self._reported.add((rule, line))
         return is_new
 
-    def _witness(self, target: torch.device, root: nn.Module, copies: Collection[int]) -> Callable[..., bool]:
+    def witness(self, target: torch.device, root: nn.Module, copies: Collection[int]) -> Callable[..., bool]:
         # Checkpoints keep the guard until backward, and must not keep the replica through it.
         root_now = weakref.ref(root)
 
@@ -163,8 +164,9 @@ class Patcher:
             if rule.name in self._skip:
                 return False
             self._has_met_a_stray = True
-            if self._is_new(rule, line := calling_line()):
-                module = running_module(root_now())
+            line = calling_line()
+            # An example's own lines, outside the model, may say what they like.
+            if self._is_new(rule, line) and (module := running_module(root_now())) is not None:
                 if is_captured:
                     self._journal.add(captured_submodule.finding(module, line))
                 elif device == target:
@@ -176,10 +178,15 @@ class Patcher:
         return witness
 
 
-def running_module(root: nn.Module | None) -> str:
-    """The path of the module whose line `calling_line` gives."""
+def running_module(root: nn.Module | None) -> str | None:
+    """The path of the innermost module that is running. None outside the model."""
     paths = {id(module): path for path, module in root.named_modules()} if root is not None else {}
+    found = None
     for frame in stack():
-        if not is_plumbing(frame.f_code.co_filename) and id(frame.f_locals.get("self")) in paths:
-            return paths[id(frame.f_locals["self"])]
-    return ""
+        code = frame.f_code
+        if code.co_argcount and (path := paths.get(id(frame.f_locals.get(code.co_varnames[0])))) is not None:
+            if not is_plumbing(code.co_filename) and code.co_varnames[0] == "self":
+                return path
+            if found is None and code.co_name == CALL:  # a layer of torch's, or a hook
+                found = path
+    return found

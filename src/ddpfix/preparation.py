@@ -5,17 +5,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from . import options as checks
-from .diagnosis import try_example
+from .diagnosis import examine
 from .engines.distributed import check_ddp_kwargs
+from .engines.frameworks import is_one_rank
 from .options import Options
-from .reporting import Report
+from .reporting import Journal, Report
 from .rules import SKIPPABLE
 from .session import Session
-from .torch_private.modules import COMPILED_CHILD, children_of, is_compiled_wrapper
-from .wrapping import handler_of
+from .wrapping import handler_of, inside_wrappers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -46,7 +45,7 @@ def prepare(
     """
     checks.check_module(model, "prepare")
     check_ddp_kwargs(ddp_kwargs)
-    inner, ddp = _inside_wrappers(model)
+    inner, ddp = inside_wrappers(model)
     options = Options(
         strategy=checks.checked_strategy(strategy),
         device_ids=checks.checked_device_ids(device_ids, strategy),
@@ -66,7 +65,7 @@ def prepare(
 
     session = Session(inner, options)
     if example is not None:
-        try_example(inner, example, session.journal, options.skip)
+        _take_over(examine(inner, example, options), session.journal)
     parts = [handler for module in inner.modules() if (handler := handler_of(module)) is not None]
     session.open(inner, ddp=ddp)
     for part in parts:  # one engine for the whole
@@ -93,10 +92,9 @@ def restore(model: Model) -> Model:
     return model
 
 
-def _inside_wrappers(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
-    """The user's own model, and the DDP around it if there is one."""
-    ddp = None
-    while isinstance(model, nn.DataParallel | DistributedDataParallel) or is_compiled_wrapper(model):
-        ddp = model if isinstance(model, DistributedDataParallel) else ddp
-        model = children_of(model)[COMPILED_CHILD if is_compiled_wrapper(model) else "module"]
-    return model, ddp
+def _take_over(found: Report, journal: Journal) -> None:
+    """An example's findings. Those about splitting warn only where a call could be split."""
+    journal.ddp_kwargs, journal.ddp_evidence = found.ddp_kwargs, found.ddp_evidence
+    for finding in found.findings:
+        if finding.patched or (torch.cuda.device_count() > 1 and not is_one_rank()):
+            journal.add(finding)

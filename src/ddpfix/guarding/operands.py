@@ -7,7 +7,26 @@ import torch
 
 # They cross devices by design, or read only the other tensor's shape or type.
 _CROSSING = frozenset(
-    ["__deepcopy__", "__set__", "_has_compatible_shallow_copy_type", "backward", "copy_", "expand_as", "grad", "is_same_size", "is_set_to", "new", "new_tensor", "reshape_as", "resize_as_", "result_type", "tensor_split", "to", "type_as", "view_as"]
+    [
+        "__deepcopy__",
+        "__set__",
+        "_has_compatible_shallow_copy_type",
+        "backward",
+        "copy_",
+        "expand_as",
+        "grad",
+        "is_same_size",
+        "is_set_to",
+        "new",
+        "new_tensor",
+        "reshape_as",
+        "resize_as_",
+        "result_type",
+        "tensor_split",
+        "to",
+        "type_as",
+        "view_as",
+    ]
 )
 _INDEXING = frozenset({"__getitem__", "__setitem__", "index_put", "index_put_"})
 _NO_CPU_SCALARS = frozenset(
@@ -15,7 +34,22 @@ _NO_CPU_SCALARS = frozenset(
 )
 _PACKED = frozenset({"_pack_padded_sequence", "_pad_packed_sequence", "gru", "lstm", "rnn_relu", "rnn_tanh"})
 _AUGMENTED = frozenset(
-    f"__i{name}__" for name in ["add", "and", "div", "floordiv", "lshift", "mod", "mul", "or", "pow", "rshift", "sub", "truediv", "xor"]
+    f"__i{name}__"
+    for name in [
+        "add",
+        "and",
+        "div",
+        "floordiv",
+        "lshift",
+        "mod",
+        "mul",
+        "or",
+        "pow",
+        "rshift",
+        "sub",
+        "truediv",
+        "xor",
+    ]
 )
 UPDATE_STATISTICS = frozenset({"batch_norm", "instance_norm"})
 

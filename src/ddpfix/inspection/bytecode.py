@@ -21,6 +21,7 @@ class Load(NamedTuple):
 
     chain: tuple[str, ...]
     location: Location
+    is_called: bool = False
 
 
 class Statement(NamedTuple):
@@ -90,15 +91,16 @@ def _instructions(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
 
 def _loads(lines: Lines, file: str) -> Iterator[Load]:
     chain: list[str] = []
-    chain_line = 0
+    chain_line, is_called = 0, False
     for line, instruction in lines:
         name, value = instruction.opname, instruction.argval
         if name in _ATTRIBUTE_LOADS:
             chain, chain_line = [*(chain or [""]), value], line
+            is_called = name == "LOAD_METHOD" or "NULL|self" in instruction.argrepr
             continue
         if chain:
-            yield Load(tuple(chain), Location(file, chain_line))
-            chain = []
+            yield Load(tuple(chain), Location(file, chain_line), is_called)
+            chain, is_called = [], False
         if name.startswith(_VARIABLE_LOADS):
             if isinstance(value, tuple):  # Python 3.13 handles two locals at once
                 yield Load(value[:1], Location(file, line))

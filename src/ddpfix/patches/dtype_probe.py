@@ -27,8 +27,8 @@ def detect(survey: Survey) -> Iterator[Finding]:
     for reached in survey.code:
         code = reached.function.__code__
         if not _PROBES.isdisjoint(names_in(code)):
-            for chain, location in decoded(code).loads:
-                if len(chain) > 1 and chain[-1] in _PROBES:
+            for chain, location, is_called in decoded(code).loads:
+                if is_called and chain[-1] in _PROBES:
                     yield finding(survey.model, reached.module, location)
 
 

@@ -17,6 +17,7 @@ from ..torch_private.modules import (
     STATISTICS_LAYER,
     buffers_of,
     children_of,
+    is_lazy,
     parameters_of,
 )
 from .patch import Patch
@@ -50,26 +51,24 @@ def finding(module: str, name: str, location: Location | None) -> Finding:
 
 def repair(replica: Replica) -> None:
     """Give the replica tables and tensors that it can write without touching the original."""
+    compared_names = replica.plan.compared_names
     private: dict[int, torch.Tensor] = {}
     watched: dict[int, tuple[str, torch.Tensor, bool]] = {}
     for path, original, copy in replica.modules:
         held = vars(copy)
         for table in (*FORWARD_HOOK_TABLES, *HOOK_OPTION_TABLES):
             held[table] = held[table].copy()
-        if isinstance(original, STATISTICS_LAYER) and replica.written is not None:
+        if isinstance(original, STATISTICS_LAYER):
             continue  # the first replica's statistics are the model's, as under stock DataParallel
         for name, tensor in chain(parameters_of(original).items(), buffers_of(original).items()):
-            if tensor is None:
+            if tensor is None or is_lazy(tensor) or id(tensor) in watched:
                 continue
             label = f"{path}.{name}" if path else name
-            is_compared = (
-                replica.written is None or label in replica.written or name in replica.plan.compared_names
-            )
-            if tensor.device == replica.device and (is_compared or not isinstance(tensor, nn.Parameter)):
-                alias = replica.copies[id(tensor)]
-                private[id(tensor)] = (alias.detach() if replica.written is None else alias).clone()
-            if not isinstance(original, STATISTICS_LAYER):
-                watched.setdefault(id(tensor), (label, tensor, is_compared))
+            is_compared = replica.written is None or label in replica.written or name in compared_names
+            is_shared = replica.written is not None and tensor.device == replica.device
+            if is_shared and (is_compared or not isinstance(tensor, nn.Parameter)):
+                private[id(tensor)] = replica.copies[id(tensor)].clone()
+            watched[id(tensor)] = label, tensor, is_compared
     replica.replace_tensors(private)
     for key, (label, tensor, is_compared) in watched.items():
         replica.watch.add_tensor(

@@ -1,23 +1,28 @@
 """Puts a trial's decision into words, with the override to write."""
 
-import inspect
-from typing import Any
-
 from torch import nn
 
-from ...reporting import Finding, Location
+from ...reporting import Finding, Journal
+from .boundary import line_of_forward
 from .rules import RUNS_WHOLE, UNCHECKED_SPLIT
 from .splitting import Split
 from .trial import Decision
 
 
-def line_of_forward(model: nn.Module) -> Location | None:
-    forward: Any = inspect.unwrap(model.forward)
-    code = getattr(forward, "__code__", None)
-    return Location(code.co_filename, code.co_firstlineno) if code else None
+def publish(journal: Journal, model: nn.Module, split: Split, decision: Decision) -> None:
+    if not decision.splits:
+        journal.add(_runs_whole(model, split, decision))
+    elif decision.reason:
+        journal.add(_unchecked(model, split, decision))
+    elif decision.lessons is not None:
+        journal.note(f"A trial gave the one-device result with {_describe(split)}.")
+    for finding in decision.repaired:
+        journal.add(finding)
+    for note in decision.notes:
+        journal.note(note)
 
 
-def runs_whole(model: nn.Module, split: Split, decision: Decision) -> Finding:
+def _runs_whole(model: nn.Module, split: Split, decision: Decision) -> Finding:
     if decision.override is not None:
         fix = f"ddpfix.prepare(model, split={dict(decision.override)}), which passed the trial"
     else:
@@ -27,23 +32,23 @@ def runs_whole(model: nn.Module, split: Split, decision: Decision) -> Finding:
     return RUNS_WHOLE.finding(
         "",
         decision.location or line_of_forward(model),
-        problem=f"With {describe(split)}, {why(decision)}.",
+        problem=f"With {_describe(split)}, {_why(decision)}.",
         action="calls like this run whole on the first GPU.",
         fix=fix,
     )
 
 
-def unchecked(model: nn.Module, split: Split, decision: Decision) -> Finding:
+def _unchecked(model: nn.Module, split: Split, decision: Decision) -> Finding:
     return UNCHECKED_SPLIT.finding(
         "",
         line_of_forward(model),
-        problem=f"The guess, {describe(split)}, is unchecked: {decision.reason}.",
+        problem=f"The guess, {_describe(split)}, is unchecked: {decision.reason}.",
         action="calls like this are split as guessed.",
         fix=f"if that is right, say so with ddpfix.prepare(model, split={split.divided})",
     )
 
 
-def why(decision: Decision) -> str:
+def _why(decision: Decision) -> str:
     return (
         f"{decision.path.partition('<')[0]} cannot be joined: {decision.reason}"
         if decision.path
@@ -51,5 +56,5 @@ def why(decision: Decision) -> str:
     )
 
 
-def describe(split: Split) -> str:
+def _describe(split: Split) -> str:
     return ", ".join(f"`{path}` split along dim {dim}" for path, dim in split.divided.items())

@@ -119,14 +119,8 @@ class _SplitCall:
     def _settle(self, situation: Situation, decision: Decision, is_final: bool = False) -> Decision:
         if not self._split.is_guess and not is_final and decision.lessons is None:
             decision = Decision(True, reason="the user's")
-        elif not decision.splits:
-            self._journal.add(advice.runs_whole(self._model, self._split, decision))
-        elif decision.reason:
-            self._journal.add(advice.unchecked(self._model, self._split, decision))
-        elif decision.lessons is not None:
-            self._journal.note(f"A trial gave the one-device result with {advice.describe(self._split)}.")
-        for note in decision.notes:
-            self._journal.note(note)
+        else:
+            advice.publish(self._journal, self._model, self._split, decision)
         if not (decision.splits and decision.may_settle and not decision.reason):
             self._decisions.remember(situation, decision)
         return decision
@@ -151,7 +145,7 @@ class _SplitCall:
             raise _Failed(Decision(False, reason=failure.reason, path=failure.path)) from None
         for write, value in writes:
             write.apply(value)
-            self._patcher.note_write(write, self._model)
+            self._patcher.note_write(write.path, self._model)
             self._decisions.written_names.add(write.key if isinstance(write.key, str) else "")
         if decision.lessons is None and not isinstance(decision.written, set):
             written = {write.path for write, _ in writes if write.key is Special.VALUES}

@@ -16,7 +16,8 @@ from ...reporting import Journal
 from ...reporting.locations import stack
 from ...trees import map_tensors, tensors_in
 from ..moving import device_of
-from . import advice, joins
+from . import joins
+from .boundary import line_of_forward
 from .closeness import are_close
 from .decisions import Decisions
 from .guessing import Guesser
@@ -121,7 +122,7 @@ class ForeignReplicas:
             return
         for write, value in self._joined_writes(gang, outcomes, sizes, decision):
             write.apply(value)
-            self._patcher.note_write(write, model)
+            self._patcher.note_write(write.path, model)
             self._decisions.written_names.add(write.key if isinstance(write.key, str) else "")
             self._writes_scalars |= (
                 any(each.numel() == 1 for each in tensors_in(value)) or type(value) is float
@@ -191,5 +192,5 @@ class ForeignReplicas:
 
     def _warn(self, model: nn.Module, reason: str) -> None:
         problem = f"Under the script's own nn.DataParallel, {reason}."
-        line = advice.line_of_forward(model)
+        line = line_of_forward(model)
         self._journal.add(FOREIGN_SPLIT.finding("", line, problem=problem, action="that is left as it is."))

@@ -2,6 +2,20 @@
 
 from ...reporting import Rule
 
+SPLIT_ARGUMENT = Rule(
+    name="split-argument",
+    what="An argument is a dataclass, a mapping that is no dict, a list of samples, or has no batch dimension.",
+    why="Stock DataParallel cuts every tensor in tuples, lists and dicts along dim 0, and nothing else.",
+    example="model(Batch(ids, mask), languages=['en', 'de'], adjacency=adjacency)",
+    remedy="Pass tensors whose dim 0 is the batch, and hold the rest in buffers.",
+)
+JOINED_RESULT = Rule(
+    name="joined-result",
+    what="A result is an object or a number, is padded to the longest sequence, or is an uneven mean.",
+    why="Stock DataParallel concatenates tensors along dim 0, and returns one loss for each replica.",
+    example="return F.cross_entropy(logits, labels)  # most labels are -100",
+    remedy="Return tensors of one shape for each sample, and reduce the loss outside forward.",
+)
 RUNS_WHOLE = Rule(
     name="runs-whole",
     what="Splitting a call between GPUs would change its result, or the results cannot be joined.",
@@ -35,6 +49,6 @@ UNCOMPILED_REPLICAS = Rule(
     patched=False,
 )
 
-RULES = (RUNS_WHOLE, UNCHECKED_SPLIT, FOREIGN_SPLIT, UNCOMPILED_REPLICAS)
+RULES = (SPLIT_ARGUMENT, JOINED_RESULT, RUNS_WHOLE, UNCHECKED_SPLIT, FOREIGN_SPLIT, UNCOMPILED_REPLICAS)
 TRIAL_SPLIT = "trial-split"
 SAFEGUARDS = (TRIAL_SPLIT,)

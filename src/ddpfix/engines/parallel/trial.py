@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import replicate
 
 from ...inspection.kinds import is_library_class
 from ...patching import Patcher
 from ...random_state import RandomState
 from ...replicas.plan import Plan
+from ...replicas.throwaway import stand_ins_for_zeros, throwaway_of
 from ...replicas.writes import Special
-from ...reporting import Location
+from ...reporting import Finding, Location
 from ...reporting.locations import line_of
 from ...torch_private.modules import BACKWARD_HOOK_TABLES
+from .boundary import line_of_forward, stock_faults
 from .closeness import TOLERANCES
 from .joins import Unjoinable
 from .learning import Learner, Lessons
@@ -45,6 +46,8 @@ class Decision:
     override: Mapping[str, int | None] | None = None  # a `split=` that passed the trial
     may_settle: bool = False  # forward changed the model, so the next trial may go differently
     notes: tuple[str, ...] = ()
+    repaired: tuple[Finding, ...] = ()  # what stock DataParallel would have got wrong
+    writes: tuple[str, ...] = ()  # the paths of all that forward wrote
 
 
 class Trial:
@@ -63,7 +66,7 @@ class Trial:
         self._ends: list[RandomState] = []
         self._still = Still()
         self._keeps_activations = False
-        self._stand_ins = dict(_stand_ins_for_zeros(self._model))
+        self._stand_ins = dict(stand_ins_for_zeros(self._model))
 
     def decide(self, split: Split) -> Decision:
         try:
@@ -108,7 +111,11 @@ class Trial:
         except Unjoinable as error:
             return Decision(False, reason=error.reason, path=error.path)
         written = {write.path for write, _ in writes if write.key is Special.VALUES}
-        return Decision(True, learner.lessons, learner.used_traces, written)
+        faults = stock_faults(split, outcomes, whole, learner.lessons, line_of_forward(self._model))
+        paths = tuple(write.path for write, _ in writes)
+        return Decision(
+            True, learner.lessons, learner.used_traces, written, repaired=tuple(faults), writes=paths
+        )
 
     def _after_error(self, error: BaseException, where: str) -> Decision:
         if not isinstance(error, Exception):
@@ -136,26 +143,23 @@ class Trial:
                 yield override
 
     def _run(self, split: Split, index: int | None) -> Outcome:
-        device, home = self._devices[index or 0], self._devices[0]
+        device = self._devices[index or 0]
         self._start.restore()
         self._still = Still()
         try:
             with making_replicas():
-                root = replicate(self._model, list(dict.fromkeys([home, device])), detach=True)[-1]
+                root = throwaway_of(self._model, device, self._stand_ins)
                 replica = self._patcher.replica(
                     root, device, self._located, slot=None, written=None, is_watched=True
                 )
                 replica.baselines = self._stand_ins
-                replica.replace_tensors(
-                    {key: each.to(device, copy=True) for key, each in self._stand_ins.items()}
-                )
                 self._patcher.repair(replica)
                 args, kwargs = split.chunk(index, replica)
         except Exception as error:
             return Outcome(device, error=error)
         guard = self._patcher.guard(root, device, replica, owns_one_gpu=True)
         with (
-            torch.cuda.device(device),
+            torch.cuda.device(device if device.type == "cuda" else -1),
             contextlib.nullcontext() if self._keeps_activations else _no_activations(),
         ):
             outcome = run_replica(
@@ -177,14 +181,6 @@ def _no_activations() -> Any:
         raise RuntimeError("the trial kept no activations")
 
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, unpack)
-
-
-def _stand_ins_for_zeros(model: nn.Module) -> Iterator[tuple[int, torch.Tensor]]:
-    """A layer that starts at zero would hide what feeds it, and any split would pass."""
-    for count, weight in enumerate(model.parameters()):
-        if weight.requires_grad and weight.is_floating_point() and not weight.any():
-            steps = torch.arange(weight.numel(), device=weight.device) % 1009 + count
-            yield id(weight), (0.1 * steps.square().float().sin()).reshape(weight.shape).to(weight.dtype)
 
 
 def _module_with_gradient_hook(model: nn.Module) -> str | None:

@@ -1,0 +1,124 @@
+"""Runs the user's example on a throwaway replica, and records what only a run shows."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..engines.distributed import rehearse
+from ..engines.moving import device_of
+from ..engines.parallel import advice
+from ..engines.parallel.running import in_replica, making_replicas
+from ..engines.parallel.splitting import Call, Split, positional_names
+from ..engines.parallel.trial import Trial
+from ..options import Options
+from ..patching import Patcher
+from ..random_state import RandomState
+from ..replicas.throwaway import throwaway_of
+from ..reporting import Journal
+from ..torch_private.modules import IS_REPLICA, is_lazy
+from ..trees import map_tensors, tensors_in
+from .imagined_gpu import ImaginedGpu
+
+
+def try_example(model: nn.Module, example: Any, patcher: Patcher, journal: Journal, options: Options) -> None:
+    home = device_of(model) or torch.device("cpu")
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    state = RandomState(gpus if torch.cuda.is_initialized() else ())
+    try:
+        with in_replica(), torch.inference_mode(False):
+            call = _run(model, _as_function(example, model), home, patcher, journal)
+            if call is not None and not any(map(is_lazy, model.parameters())):
+                _try_splitting(model, call, home, patcher, journal, options)
+    finally:
+        state.restore()
+
+
+def _as_function(example: Any, model: nn.Module) -> Callable[[nn.Module], Any]:
+    if callable(example):
+        return example
+    readings: list[Any] = [((example,), {})]
+    if isinstance(example, Mapping):
+        readings.insert(0, ((), dict(example)))
+    elif isinstance(example, tuple | list):
+        readings.insert(0, (tuple(example), {}))
+    reading = next((each for each in readings if _fits(model, *each)), readings[0])
+
+    def run(twin: nn.Module) -> Any:
+        args, kwargs = _detached(reading)
+        return twin(*args, **kwargs)
+
+    return run
+
+
+def _fits(model: nn.Module, args: Any, kwargs: Any) -> bool:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _detached(value: Any) -> Any:
+    return map_tensors(lambda each: each.detach().requires_grad_(each.requires_grad).clone(), value)
+
+
+def _run(
+    model: nn.Module,
+    example: Callable[[nn.Module], Any],
+    home: torch.device,
+    patcher: Patcher,
+    journal: Journal,
+) -> Call | None:
+    """Gives the arguments of the example's first call to the model."""
+    calls: list[Call] = []
+    with making_replicas():
+        twin = throwaway_of(model, home, {})
+        replica = patcher.replica(twin, home, patcher.locate(model), slot=None, written=None, is_watched=True)
+        imagined = ImaginedGpu(twin, patcher.witness(torch.device("cuda"), twin, ()))
+        for table in (vars(copy) for _, _, copy in replica.modules):
+            del table[IS_REPLICA]
+        patcher.repair(replica)
+    held = (each for each in replica.objects if isinstance(each, torch.Tensor) and not each.is_cuda)
+    imagined.leave_on_host(
+        replica.substitutes.get(id(each), each) for each in held if id(each) not in replica.copies
+    )
+    guard = patcher.guard(twin, home, replica, owns_one_gpu=False)
+
+    def on_call(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not any(each.is_cuda for each in tensors_in((args, kwargs))) or home.type == "cpu":
+            args, kwargs = map_tensors(lambda each: imagined.place(each.to(home)), (args, kwargs))
+        if not calls:
+            calls.append(Call(_detached(args), _detached(kwargs), positional_names(model.forward)))
+        return args, kwargs
+
+    hook = twin.register_forward_pre_hook(on_call, prepend=True, with_kwargs=True)
+    with imagined if home.type == "cpu" else contextlib.nullcontext():
+        rehearse(twin, functools.partial(guard.run, example, (twin,), {}), journal)
+    hook.remove()
+    for step in replica.undo:
+        step()
+    return calls[0] if calls else None
+
+
+def _try_splitting(
+    model: nn.Module, call: Call, home: torch.device, patcher: Patcher, journal: Journal, options: Options
+) -> None:
+    split = Split(call, options.split, 2)
+    if len(split.sizes) < 2:
+        journal.note("The example has fewer than two samples, so splitting it was not tried.")
+        return
+    with ImaginedGpu(model, lambda *_: True) if home.type == "cpu" else contextlib.nullcontext():
+        decision = Trial(patcher, patcher.locate(model), "forward", [home, home], options.gather).decide(
+            split
+        )
+    if decision.may_settle and not decision.splits:
+        journal.note("The example's call changes the model, so its first trial split says little.")
+    elif split.is_guess or decision.splits:
+        advice.publish(journal, model, split, decision)
+    for path in decision.writes:
+        patcher.note_write(path, model)
