@@ -1,2 +1,0 @@
-def try_example(*a):
-    raise NotImplementedError
