@@ -1,0 +1,17 @@
+"""An exception as the user wants to read it: their own frames, and none of ours or torch's."""
+
+import traceback
+
+from .findings import printable
+from .locations import is_plumbing
+
+
+def users_traceback(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    pending = [summary]
+    while pending:
+        part = pending.pop()
+        part.stack[:] = [frame for frame in part.stack if not is_plumbing(frame.filename)]
+        linked = (part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ()))
+        pending += [other for other in linked if other is not None]
+    return "\n".join(map(printable, "".join(summary.format()).rstrip().split("\n")))

@@ -1,0 +1,119 @@
+"""The process that `verify` starts: it orders the runs and writes the verdict. It computes no step."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pickle
+import shutil
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import get_args
+
+from ..simulator import why_unavailable
+from .comparing import Judge
+from .job import Failure, Job, Record, Task
+from .processes import CallerLeft, Processes
+from .verdict import Engine, Library, Run, Verdict
+
+# Imported once here and not in every run. The first optimizer of a process imports torch._dynamo.
+_PRELOADED = ("torch._dynamo", "ddpfix.simulator.mode", "ddpfix.simulator.stand_ins")
+
+
+class _CannotVerify(Exception):
+    pass
+
+
+def main(folder_name: str) -> None:
+    folder = Path(folder_name)
+    result: Verdict | Exception
+    try:
+        result = _verdict(pickle.loads((folder / "job").read_bytes()), folder)
+    except _CannotVerify as error:
+        result = RuntimeError(str(error))
+    except CallerLeft:
+        shutil.rmtree(folder, ignore_errors=True)
+        sys.exit(1)
+    (folder / "result").write_bytes(pickle.dumps(result))
+    os._exit(0)  # tearing torch down takes a good part of a second
+
+
+def _verdict(job: Job, folder: Path) -> Verdict:
+    if job.simulated and (reason := why_unavailable()):
+        raise _CannotVerify(f"verify has fewer than {job.gpus} real GPUs here, and {reason}")
+    processes = Processes(job, folder)
+    _preload(processes, _PRELOADED)
+    first_task, first = _first_reference(processes)
+    _preload(processes, tuple(first.libraries))
+
+    runs: list[Run] = []
+    notes = _notes_on(first_task, first)
+    for engine in get_args(Engine):
+        task = dataclasses.replace(first_task, engine=engine)
+        reference = first if task == first_task else _reference(processes, task)
+        judge = Judge(
+            reference, functools.partial(_reference, processes, dataclasses.replace(task, nudged=True))
+        )
+        for library in get_args(Library):
+            result = processes.run(dataclasses.replace(task, library=library))
+            if isinstance(result, Failure):
+                run = Run(library, engine, result.outcome, result.step, None, result.detail, result.traceback)
+            else:
+                run = judge.judge(library, engine, result)
+                notes += result[0].warnings
+            runs.append(run)
+        notes += judge.notes
+    runs.sort(key=lambda run: run.library != "stock")
+    return Verdict(first.model, job.gpus, job.simulated, tuple(runs), tuple(dict.fromkeys(notes)))
+
+
+def _preload(processes: Processes, modules: tuple[str, ...]) -> None:
+    for name in modules if processes.forks else ():
+        with contextlib.suppress(Exception):  # the run that needs it will say why
+            import_module(name)
+
+
+def _first_reference(processes: Processes) -> tuple[Task, Record]:
+    """The run on one GPU, or on the CPU for code that works only there."""
+    failures: dict[str, Failure] = {}
+    for task in Task("reference", "DataParallel", "cuda"), Task("reference", "DataParallel", "cpu"):
+        result = processes.run(task)
+        if not isinstance(result, Failure):
+            return task, result[0]
+        failures["one GPU" if task.home == "cuda" else "the CPU"] = result
+        if result.outcome == "hang":
+            break
+    raise _no_reference(failures)
+
+
+def _reference(processes: Processes, task: Task) -> Record:
+    result = processes.run(task)
+    if isinstance(result, Failure):
+        raise _no_reference({"one GPU" if task.home == "cuda" else "the CPU": result})
+    return result[0]
+
+
+def _no_reference(failures: dict[str, Failure]) -> _CannotVerify:
+    accounts: dict[str, str] = {}
+    for device, failure in failures.items():
+        when = "before the first step" if failure.step is None else f"at step {failure.step}"
+        is_our_own_message = failure.outcome == "error" and not failure.traceback
+        account = f"On {device}, {when}:\n{failure.traceback or failure.detail}"
+        accounts.setdefault(failure.detail, failure.detail if is_our_own_message else account)
+    opening = "build and step have to train on one device before verify can compare them with several."
+    return _CannotVerify("\n\n".join([opening, *accounts.values()]))
+
+
+def _notes_on(task: Task, reference: Record) -> list[str]:
+    notes = []
+    if task.home == "cpu":
+        notes.append(
+            "As written, this code runs only on the CPU, so that is the one device. "
+            "In the other runs, batches on the CPU were moved to the GPU, and their results back."
+        )
+    if reference.silenced:
+        notes.append(
+            f"Turned off in every run, since they rightly differ: {', '.join(sorted(reference.silenced))}."
+        )
+    return notes
