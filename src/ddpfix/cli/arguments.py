@@ -1,0 +1,82 @@
+"""The command line and its help. Nothing here imports torch."""
+
+import argparse
+from typing import Any
+
+from .. import __version__
+
+_EXAMPLES = """\
+examples:
+  ddpfix check train.py:build_model       find what would go wrong on several GPUs
+  ddpfix check --hf google-bert/bert-base-uncased
+  ddpfix simulate --gpus 2 train.py       run a script on GPUs that you do not have
+  ddpfix rules dtype-probe                explain a finding
+  ddpfix demo                             watch a model fail, and then train right
+"""
+_CHECK_EXAMPLES = """\
+examples:
+  ddpfix check train.py:build_model
+  ddpfix check package.models:Net --format json
+  ddpfix check --hf google-bert/bert-base-uncased
+
+exit status: 0 with no findings, 1 with findings, 2 when it could not check
+"""
+_SIMULATE_EXAMPLES = """\
+examples:
+  ddpfix simulate --gpus 2 train.py --epochs 1
+  ddpfix simulate --gpus 2 --ddp train.py --epochs 1
+
+Whatever follows SCRIPT is the script's. The exit status is the script's too.
+"""
+_RULES_EXAMPLES = """\
+examples:
+  ddpfix rules
+  ddpfix rules dtype-probe
+"""
+_STYLE: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="ddpfix",
+        description="Find out, without GPUs, whether a PyTorch model trains the same on several.",
+        epilog=_EXAMPLES,
+        **_STYLE,
+    )
+    root.add_argument("--version", action="version", version=f"ddpfix {__version__}")
+    commands = root.add_subparsers(dest="command", required=True, title="commands", metavar="COMMAND")
+
+    def command(name: str, summary: str, examples: str | None = None) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        return commands.add_parser(name, help=summary, description=description, epilog=examples, **_STYLE)
+
+    check = command("check", "report a model's multi-GPU faults", _CHECK_EXAMPLES)
+    subject = check.add_mutually_exclusive_group(required=True)
+    subject.add_argument(
+        "target",
+        nargs="?",
+        metavar="TARGET",
+        help="FILE.py:NAME or MODULE:NAME, where NAME is a model, a class, or a function that returns "
+        "the model or (model, example)",
+    )
+    subject.add_argument("--hf", metavar="NAME_OR_FOLDER", help="a transformers model, with a made-up batch")
+    check.add_argument("--format", choices=("text", "json"), default="text", help="default: text")
+
+    simulate = command("simulate", "run an unmodified script on simulated GPUs", _SIMULATE_EXAMPLES)
+    simulate.add_argument("--gpus", type=_gpu_count, default=2, metavar="N", help="default: 2")
+    simulate.add_argument("--ddp", action="store_true", help="one process to a GPU, under torchrun")
+    # One argument, since argparse would drop a `--` that follows a positional of its own.
+    simulate.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what to run")
+    simulate.usage = "%(prog)s [-h] [--gpus N] [--ddp] SCRIPT [ARGS]"
+
+    rules = command("rules", "list the findings, or explain one", _RULES_EXAMPLES)
+    rules.add_argument("name", nargs="?", metavar="NAME", help="the finding to explain")
+
+    command("demo", "train a faulty model under stock torch, and then under ddpfix")
+    return root
+
+
+def _gpu_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a number of GPUs, 1 or more, but got {text!r}")
+    return int(text)

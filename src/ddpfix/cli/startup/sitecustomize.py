@@ -1,0 +1,65 @@
+"""Enters a simulation as soon as this process has imported torch. One that never does pays nothing."""
+
+import atexit
+import contextlib
+import importlib
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class _AfterImportOfTorch:
+    """A finder, and then a loader that stands in for torch's own."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "torch":
+            return None
+        # Libraries ask for the spec just to see whether torch is there, so this may run more than once.
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None:
+            self._loader: Any = spec.loader
+            spec.loader = self  # type: ignore[assignment]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # scripts often choose their GPUs just before the import
+        self._loader.exec_module(module)
+        sys.meta_path.remove(self)
+        _simulate()
+
+
+def _simulate() -> None:
+    simulator = importlib.import_module("ddpfix.simulator")
+    for_life = contextlib.ExitStack()
+    try:
+        for_life.enter_context(simulator.simulate(int(os.environ["DDPFIX_SIMULATED_GPUS"])))
+    except (RuntimeError, ValueError) as error:
+        print(f"ddpfix: error: {error}", file=sys.stderr)
+        raise SystemExit(2) from None
+    atexit.register(for_life.close)
+
+
+def _run_the_sitecustomize_that_this_one_hides() -> None:
+    here = os.path.dirname(__file__)
+    sys.path[:] = [folder for folder in sys.path if folder != here]
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        importlib.import_module("sitecustomize")
+    except ImportError:
+        pass
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+if __name__ == "sitecustomize":
+    # Another installation of Python, which the script may call, has no ddpfix.
+    if os.environ.get("DDPFIX_SIMULATED_PREFIX") == sys.prefix:
+        sys.meta_path.insert(0, _AfterImportOfTorch())
+    _run_the_sitecustomize_that_this_one_hides()
