@@ -107,24 +107,30 @@ def pre_hook_table(module: nn.Module) -> Any:
     return module._forward_pre_hooks
 
 
-def registered_tensors(root: nn.Module) -> tuple[list[Any], bool]:
-    """Every parameter slot's content, and whether there are buffers. Several times as fast as `parameters()`."""
+def registered_tensors(root: nn.Module) -> tuple[list[Any], list[Any]]:
+    """What is in the slots for parameters and for buffers. Several times as fast as `parameters()`."""
     modules: list[Any] = [root]
-    parents, parameters, has_buffers = set(), [], False
+    parents, parameters, buffers = set(), [], []
     for module in modules:
         if module is not None:
-            parameters += module._parameters.values()
-            if module._buffers:
-                has_buffers = True
-            if module._modules and id(module) not in parents:
+            tables = module.__dict__
+            parameters += tables["_parameters"].values()
+            if tables["_buffers"]:
+                buffers += tables["_buffers"].values()
+            if tables["_modules"] and id(module) not in parents:
                 parents.add(id(module))
-                modules += module._modules.values()
-    return parameters, has_buffers
+                modules += tables["_modules"].values()
+    return parameters, buffers
 
 
 def flattened(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """One vector of all the values. It may share the memory of a lone tensor."""
     return _torch._utils._flatten_dense_tensors(tensors)
+
+
+def copy_each(targets: list[Any], sources: list[Any]) -> None:
+    if targets:
+        _torch._foreach_copy_(targets, sources)
 
 
 def copy_from_flat(tensors: Sequence[torch.Tensor], flat: torch.Tensor) -> None:
@@ -166,13 +172,10 @@ class Reducer:
         group: Any,
         *,
         as_views: bool = False,
-        batched: bool = False,
         comm_hook: tuple[Any, Any] | None = None,
     ) -> None:
-        settings = {"gradient_as_bucket_view": as_views}
-        if batched and "batched_grad_copy" in (_dist.Reducer.__init__.__doc__ or ""):
-            settings["batched_grad_copy"] = True
-        self.native = _dist.Reducer(list(parameters), layout, [0] * len(layout), group, **settings)
+        limits = [0] * len(layout)  # only for its log
+        self.native = _dist.Reducer(list(parameters), layout, limits, group, gradient_as_bucket_view=as_views)
         self.native._remove_autograd_hooks()
         if comm_hook is not None:
             _dist._register_comm_hook(self.native, *comm_hook)

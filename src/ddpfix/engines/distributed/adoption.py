@@ -58,7 +58,7 @@ class Adoption:
         terms = replace(terms, group=ddp.process_group, settings=settings, may_sync=may_sync)
         self.member = supervisor.enlist(ddp.module, terms)
         private.retire_reducer(ddp)
-        ddp.__class__ = _supervised_class(type(ddp))
+        ddp.__class__ = _supervised_class(ddp.__class__)
 
     def is_left_as_it_is(self, ddp: Any) -> bool:
         return self.member is None and _ADOPTIONS.get(ddp) is self

@@ -2,9 +2,11 @@
 
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from .channel import Channel
 from .collectives import is_plain
@@ -24,7 +26,7 @@ def named_buffers(root: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _can_be_written(buffer: torch.Tensor) -> bool:
-    if nn.parameter.is_lazy(buffer) or not is_plain(buffer):
+    if is_lazy(buffer) or not is_plain(buffer):
         return False
     return buffer.is_contiguous() or 0 not in buffer.stride()  # the rows of an expanded tensor are one
 
@@ -38,27 +40,28 @@ def in_common(lists: Sequence[Sequence[Description]]) -> list[str]:
 
 
 class Buffers:
-    """One model's buffers during one exchange."""
+    """One model's buffers. They are described anew only when they have changed."""
 
     def __init__(self) -> None:
+        self._slots: list[Any] = []  # held, so that their ids stay theirs
+        self._layout: list[object] = []
         self._named: dict[str, torch.Tensor] = {}
         self._descriptions: list[Description] = []
         self._digests = NO_BUFFERS
         self._agreement: tuple[list[int], list[str]] = [], []
 
-    def collect(self, root: nn.Module) -> Digests:
-        self._named = named_buffers(root)
-        descriptions = describe(self._named)
-        if descriptions != self._descriptions:
-            self._descriptions = descriptions
-            self._digests = (
-                (_digest(sorted(descriptions)), _digest(descriptions)) if descriptions else NO_BUFFERS
-            )
+    def collect(self, root: nn.Module, slots: list[Any]) -> Digests:
+        layout = [
+            None if slot is None or is_lazy(slot) else (id(slot), slot.shape, slot.dtype) for slot in slots
+        ]
+        if layout != self._layout:
+            self._slots, self._layout, self._named = slots, [*layout], named_buffers(root)
+            described = self._descriptions = describe(self._named)
+            self._digests = (_digest(sorted(described)), _digest(described)) if described else NO_BUFFERS
         return self._digests
 
     def shared(self, digests: Sequence[Digests], channel: Channel) -> dict[str, torch.Tensor]:
         """Those that every rank has, in one shape. A cache that is sized by the input is not among them."""
-        named, self._named = self._named, {}
         by_name = [digest for digest, _ in digests]
         if NO_BUFFERS in digests:
             return {}
@@ -67,7 +70,7 @@ class Buffers:
             if len(set(by_name)) > 1:
                 lists = channel.gather(self._descriptions, "the end of backward")
             self._agreement = by_name, in_common(lists)
-        return {name: named[name] for name in self._agreement[1]}
+        return {name: self._named[name] for name in self._agreement[1]}
 
 
 def _digest(descriptions: list[Description]) -> int:

@@ -15,12 +15,16 @@ def broadcast(tensors: Sequence[torch.Tensor], source: int, group: Any, device: 
     """Copy the values of the group's rank `source`, by way of `device`."""
     # Through `.data`: a graph that is kept for a second backward would refuse a new version.
     with torch.inference_mode():
-        for chunk in _chunks([tensor.data for tensor in tensors if tensor.numel()]):
+        for chunk in _chunks([_stored(tensor) for tensor in tensors if tensor.numel()]):
             flat = flattened(chunk).to(device)
             # As bytes, since neither backend takes every dtype.
             dist.broadcast(flat.view(torch.uint8), dist.get_global_rank(group, source), group=group)
             if group.rank() != source:
                 copy_from_flat(chunk, flat.to(chunk[0].device))
+
+
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.data.conj() if tensor.is_conj() else tensor.data
 
 
 def average(gradients: Sequence[torch.Tensor], group: Any) -> None:

@@ -1,8 +1,8 @@
 """Turns what the ranks saw into findings, and into the keywords that stock DDP would need."""
 
-import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from ...reporting import Journal, Location, Rule
@@ -70,7 +70,8 @@ class _Sightings:
 
 
 def common_module(names: Collection[str]) -> str:
-    return ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 class Evidence:
@@ -98,7 +99,7 @@ class Evidence:
         )
         self._all = (self._skipped, self._outside, self._nested, self._bypassed, self._changed, self._buffers)
         self._patterns: set[tuple[tuple[int, ...], tuple[int, ...]]] = set()
-        self._is_repeated = self._accumulates = self._is_left_out = False
+        self._is_repeated = self._accumulates = self._is_left_out = self._defeats_search = False
         self._published: tuple[object, ...] | None = None
 
     def record(self, usage: Usage, names: Sequence[str], ranks: Collection[int], step: int) -> None:
@@ -110,6 +111,7 @@ class Evidence:
         self._bypassed.add([_NO_PARAMETER] * usage.bypassed, ranks, step)
         self._is_repeated |= bool(usage.repeated)
         self._accumulates |= usage.accumulates
+        self._defeats_search |= usage.defeats_search
         if len(self._patterns) < 2:
             self._patterns.add((usage.skipped, usage.repeated))
 
@@ -120,7 +122,7 @@ class Evidence:
         self._buffers.add([_NO_PARAMETER], ranks, step)
 
     def publish(self, journal: Journal) -> None:
-        verdict = self._is_repeated, self._accumulates, self._is_left_out, len(self._patterns)
+        verdict = self._advice(), self._is_repeated
         if verdict == self._published and not any(sightings.has_news for sightings in self._all):
             return
         self._published = verdict
@@ -150,6 +152,8 @@ class Evidence:
                 {},
                 "Every parameter got one gradient in each step so far, so find_unused_parameters is needless.",
             )
+        if self._defeats_search:
+            return None, "DDP's flags need a backward pass through outputs in a tuple, a list or a dict."
         if not (self._outside.seen or self._nested.seen):
             return {"find_unused_parameters": True}, "DDP's search for unused parameters finds these."
         twice = 'find_unused_parameters=True would raise "marked ready twice"'

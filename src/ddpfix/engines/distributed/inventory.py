@@ -20,10 +20,12 @@ class Description(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     device: str
+    strides: tuple[int, ...]  # a bucket is laid out like the memory of its parameters
 
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor) -> "Description":
-        return cls(name, tuple(tensor.shape), str(tensor.dtype), tensor.device.type)
+        strides = () if tensor.layout != torch.strided or tensor.is_contiguous() else tensor.stride()
+        return cls(name, tuple(tensor.shape), str(tensor.dtype), tensor.device.type, strides)
 
 
 class Inventory:
@@ -43,7 +45,7 @@ class Inventory:
         self.descriptions = [Description.of(name, named[name]) for name in self.names]
         self.device = self.parameters[0].device if self.parameters else torch.device("cpu")
         self.lazy = [parameter for parameter in named.values() if is_lazy(parameter)]
-        slots, self.has_buffers = registered_tensors(root)
+        slots, self.buffer_slots = registered_tensors(root)
         self._slots = list(filter(_is_weight, slots))
         self._weights = set(map(id, self._slots))
         self._layout = self._current_layout()
@@ -61,7 +63,7 @@ class Inventory:
         return self._has_materialised() or self._current_layout() != self._layout
 
     def _changed_slots(self, root: nn.Module) -> list[Any] | None:
-        slots, self.has_buffers = registered_tensors(root)
+        slots, self.buffer_slots = registered_tensors(root)
         slots = [slot for slot in slots if slot is not None]
         return None if len(slots) == len(self._slots) and all(map(is_, slots, self._slots)) else slots
 

@@ -15,9 +15,22 @@ _MEBIBYTE = 1 << 20
 _DEFAULT_BUCKET_BYTES = (_MEBIBYTE, 25 * _MEBIBYTE)  # a small first bucket leaves early
 # Supervision honours these or makes them moot. Any other runs on stock DDP.
 _UNDERSTOOD = frozenset(
-    "batched_grad_copy broadcast_buffers bucket_cap_mb bucket_cap_mb_list check_reduction device_mesh dim "
-    "find_unused_parameters forward_sync_buffers gradient_as_bucket_view init_sync output_device "
-    "process_group skip_all_reduce_unused_params".split()
+    [
+        "batched_grad_copy",
+        "broadcast_buffers",
+        "bucket_cap_mb",
+        "bucket_cap_mb_list",
+        "check_reduction",
+        "device_mesh",
+        "dim",
+        "find_unused_parameters",
+        "forward_sync_buffers",
+        "gradient_as_bucket_view",
+        "init_sync",
+        "output_device",
+        "process_group",
+        "skip_all_reduce_unused_params",
+    ]
 )
 
 
@@ -83,7 +96,6 @@ class Settings:
 
     bucket_bytes: tuple[int, ...] = _DEFAULT_BUCKET_BYTES
     as_views: bool = False
-    batched: bool = True
     broadcasts_weights: bool = True
     broadcasts_first_buffers: bool = True
     broadcasts_buffers: bool = True
@@ -97,7 +109,6 @@ class Settings:
             bucket_bytes=tuple(int(cap * _MEBIBYTE) for cap in caps if cap is not None)
             or _DEFAULT_BUCKET_BYTES,
             as_views=bool(kwargs.get("gradient_as_bucket_view")),
-            batched=bool(kwargs.get("batched_grad_copy", True)),
             broadcasts_weights=bool(kwargs.get("init_sync", True)),
             broadcasts_first_buffers=newer is not None or older is None or bool(older),
             broadcasts_buffers=bool(newer) if newer is not None else older is None or bool(older),

@@ -74,7 +74,8 @@ class Member:
         self.step = 1
         self._calls = 0
         self._is_in_call = False
-        self._forward_said_sync: bool | None = None
+        self._last_forward_syncs: bool | None = None  # None: no forward since the last backward
+        self._any_forward_syncs = False
         self._last_pass: tuple[object, ...] = ()
         self._status: Status | None = None
         self.inventory = Inventory(root, _OWNERS)
@@ -89,7 +90,7 @@ class Member:
         self._observer.stop_watching()
         self.reduction.listen_to([])
         self.reduction.drop_buckets()
-        self.inventory = Inventory(nn.Module())
+        self.inventory, self._buffers = Inventory(nn.Module()), Buffers()
         self._observer = Observer(self.inventory)
 
     def refresh(self) -> None:
@@ -127,12 +128,20 @@ class Member:
         self.has_own_collectives |= any(isinstance(module, nn.SyncBatchNorm) for module in root.modules())
         if self.inventory.lazy:
             lazy = [each for each in root.modules() if any(map(nn.parameter.is_lazy, each.parameters(False)))]
-            self._lazy_layers.on_calls(lazy, lambda _: self.trains() and self.equalise())
+            self._lazy_layers.on_calls(lazy, self._lazy_layer_called)
+
+    def _lazy_layer_called(self, layer: nn.Module) -> None:
+        if self.trains():
+            self.equalise()
 
     def _let_go(self) -> None:
         self._lazy_layers.remove()
         for parameter in self.inventory.parameters:
             _OWNERS.pop(id(parameter), None)
+
+    @property
+    def is_due(self) -> bool:
+        return self.has_unsent_gradients and self.slot is not None and self.terms.may_sync()
 
     def trains(self) -> bool:
         """Whether a call made now is a forward that trains, and not a checkpoint's recomputation."""
@@ -163,9 +172,10 @@ class Member:
     def close_call(self, result: Any) -> None:
         self._is_in_call = False
         outputs = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
-        self._observer.call_ended(outputs, is_audited(self.step))
+        self._observer.call_ended(result, is_audited(self.step))
         if outputs:
-            self._forward_said_sync = self._forward_said_sync or self.terms.may_sync()
+            self._last_forward_syncs = self.terms.may_sync()
+            self._any_forward_syncs |= self._last_forward_syncs
         # This rank may have no gradient at all, and has to take part nevertheless.
         for node in {output.grad_fn for output in outputs}:
             node.register_prehook(self._output_reached)  # type: ignore[union-attr]
@@ -174,6 +184,7 @@ class Member:
     def _output_reached(self, gradients: object) -> None:
         if private.is_full_backward() and not self.is_closed:
             self._supervisor.gradient_came(self, through_output=True)
+            self._observer.passed_through_output = True
 
     @uncompiled
     def _ring(self) -> None:
@@ -182,14 +193,19 @@ class Member:
     def begin_pass(self) -> None:
         self._observer.stop_watching()
         self.refresh()
-        # As in DDP, no_sync counts where forward ran. Lightning may run backward inside forward.
-        said = None if self._is_in_call else self._forward_said_sync
-        self.is_syncing = not self.is_closed and (self.terms.may_sync() if said is None else said)
-        self._forward_said_sync, self.is_idle, self.has_unsent_gradients = None, False, True
+        self.is_syncing = not self.is_closed and self._should_sync()
+        self._last_forward_syncs, self._any_forward_syncs = None, False
+        self.is_idle, self.has_unsent_gradients = False, True
         if self.is_syncing:
             self.reduction.begin()
         else:
             self._observer.accumulates = True
+
+    def _should_sync(self) -> bool:
+        """As in DDP, `no_sync` counts where forward ran. Lightning may run backward inside forward."""
+        if self._is_in_call or self._last_forward_syncs is None:
+            return self.terms.may_sync()
+        return self._last_forward_syncs or (self._any_forward_syncs and self.terms.may_sync())
 
     def end_pass(self) -> None:
         self.is_syncing, self._status = False, None
@@ -200,11 +216,9 @@ class Member:
 
     def status(self) -> Status:
         if self._status is None:
-            root = self.root()
-            has_buffers = (
-                root is not None and self.inventory.has_buffers and self.terms.settings.broadcasts_buffers
-            )
-            digests = self._buffers.collect(root) if root is not None and has_buffers else NO_BUFFERS
+            root, digests = self.root(), NO_BUFFERS
+            if root is not None and self.terms.settings.broadcasts_buffers:
+                digests = self._buffers.collect(root, self.inventory.buffer_slots)
             usage = self._new_usage() if self.is_syncing else None
             self._status = Status(self.reduction.states(), digests, self._calls, self.is_syncing, usage)
         return self._status

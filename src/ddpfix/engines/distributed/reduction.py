@@ -10,7 +10,7 @@ from ...torch_private.reducer import gradient_hook_count
 from . import collectives
 from .arrivals import NEVER, Arrivals, Forecast
 from .audit import FIRST_STEPS, is_audited
-from .buckets import Buckets
+from .buckets import Buckets, make_buckets
 from .channel import Channel
 from .keywords import Settings
 
@@ -114,7 +114,7 @@ class Reduction:
         aside = [_take_dense(parameters[index]) for index in routes.aside]
         sparse = [_take(parameters[index]) for index in routes.sparse]
         if buckets is not None:
-            buckets.finish()
+            buckets.finish(unwanted={*routes.unused, *routes.aside, *routes.sparse})
         collectives.average(aside, self._group)
         for index, gradient in zip(routes.aside, aside, strict=True):
             # A view's bucket holds what came in time. Otherwise `.grad` kept all of it.
@@ -183,7 +183,7 @@ class Reduction:
         self.drop_buckets()
         if wanted:
             order = sorted(wanted, key=lambda index: (when.get(index, 2), -index))
-            self.buckets = Buckets(self._parameters, order, self._group, self._settings)
+            self.buckets = make_buckets(self._parameters, order, self._group, self._settings)
         if hook and self._has_planned:
             for cache in _CACHES_BY_BUCKET:
                 getattr(hook[0], cache, {}).clear()

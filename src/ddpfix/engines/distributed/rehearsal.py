@@ -75,7 +75,13 @@ class _Rehearsal:
 
     def _call_ended(self, model: nn.Module, args: object, result: object) -> None:
         if torch.is_grad_enabled() and not private.is_in_backward():
-            self._observer.call_ended(tensors_in(result), study=True)
+            self._observer.call_ended(result, study=True)
+            for output in tensors_in(result):
+                if output.grad_fn is not None:
+                    output.grad_fn.register_prehook(self._output_reached)
+
+    def _output_reached(self, gradients: object) -> None:
+        self._observer.passed_through_output |= private.is_full_backward()
 
     def _gradient_came(self) -> None:
         if self._backward is None:

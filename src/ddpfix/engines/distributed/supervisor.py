@@ -125,6 +125,11 @@ class _Supervisor:
         if is_quiet and private.collectives_so_far(team.group) != self._collectives_before[team]:
             for member in members:
                 member.has_own_collectives = True
+        # What passes under no_sync gave another model is due too, though this pass did not reach it.
+        for member in team.members:
+            if member not in self._reached and member.is_due:
+                member.refresh()
+                members.append(member)
         active = team.exchange(members)
         for shadow in self._active_shadows(team):
             shadow.exchange_ended(active)

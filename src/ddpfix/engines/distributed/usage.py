@@ -1,8 +1,8 @@
 """How one rank uses a model's parameters, as far as stock DDP would care."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from .inventory import Inventory
 from .tripwires import Tripwires
 
 _MOST_STUDIED_CALLS = 8  # a recurrent cell may be called a thousand times on one growing graph
+_CONTAINERS, _DATACLASS, _OBJECT = range(3)  # DDP sees ever less of such a result
 
 
 class Usage(NamedTuple):
@@ -30,6 +31,7 @@ class Usage(NamedTuple):
     nested_line: Location | None = None
     outside_line: Location | None = None
     bypassed: bool = False
+    defeats_search: bool = False  # DDP cannot see the outputs, or backward did not pass through them
     accumulates: bool = False  # several forwards, or passes under no_sync
 
 
@@ -46,6 +48,8 @@ class Observer:
         self._outside_lines: dict[str, Location] = {}
         self._marked: list[nn.Parameter] = []
         self._layer_hooks = Tripwires()
+        self._reached: list[tuple[frozenset[int], Location | None]] = []  # by each call, with its line
+        self._shape_of_result = _CONTAINERS
         self.accumulates = False
         self.end_pass()
 
@@ -58,8 +62,8 @@ class Observer:
     def end_pass(self) -> None:
         self.stop_watching()
         self._calls = 0
-        self._is_bypassed = False
-        self._reached: list[tuple[frozenset[int], Location | None]] = []
+        self._is_bypassed = self.passed_through_output = False
+        self._reached = []
 
     def stop_watching(self) -> None:
         self._layer_hooks.remove()
@@ -77,12 +81,12 @@ class Observer:
             layers = [module for path, module in root.named_modules() if path in paths]
             self._layer_hooks.on_calls(layers, self._layer_called)
 
-    def call_ended(self, outputs: Iterable[torch.Tensor], study: bool) -> None:
+    def call_ended(self, result: Any, study: bool) -> None:
         self._layer_hooks.remove()
         if not study or self._calls > _MOST_STUDIED_CALLS:
             self._reached = []
             return
-        leaves = _leaves_behind(outputs)
+        leaves, self._shape_of_result = _leaves_behind(tensors_in(result)), _shape_of(result)
         parameters = self._inventory.parameters
         reached = frozenset(index for index, parameter in enumerate(parameters) if id(parameter) in leaves)
         self._reached.append((reached, calling_line()))
@@ -101,9 +105,13 @@ class Observer:
         names = self._inventory.names
         self._nested.update(names[index] for index in nested)
         is_bypassed = self._is_bypassed or not self._calls
-        outside = []
+        outside, defeats_search = [], False
         if self._reached and not is_bypassed:
             outside = sorted(counts.keys() - self._reached[-1][0] - nested)
+            # DDP gives what was reached but left out an empty gradient, by way of the outputs.
+            can_fill_in = self.passed_through_output and self._shape_of_result == _CONTAINERS
+            is_stranded = not can_fill_in and not self._reached[-1][0] <= counts.keys()
+            defeats_search = is_stranded or self._shape_of_result == _OBJECT
         return Usage(
             skipped=tuple(i for i, name in enumerate(names) if i not in counts and name in self._trainable),
             repeated=tuple(sorted(index for index, count in counts.items() if count > 1)),
@@ -115,6 +123,7 @@ class Observer:
             nested_line=self._nested_line if nested else None,
             outside_line=next(filter(None, map(self._line_that_uses, outside)), None),
             bypassed=is_bypassed,
+            defeats_search=defeats_search,
             accumulates=self.accumulates or self._calls > 1,
         )
 
@@ -186,11 +195,18 @@ class _Marked(nn.Parameter):
         return self.__deepcopy__(memo)
 
 
-def _unmark(tensor: torch.Tensor) -> None:
-    with contextlib.suppress(KeyError):
-        del _LISTENERS[id(tensor)]
-    if type(tensor) is _Marked:
-        tensor.__class__ = nn.Parameter
+def _unmark(tensor: Any) -> None:
+    _LISTENERS.pop(id(tensor), None)
+    if isinstance(tensor, _Marked):
+        tensor.__class__ = nn.Parameter  # type: ignore[assignment]
+
+
+def _shape_of(result: Any) -> int:
+    if isinstance(result, torch.Tensor) or not any(each.requires_grad for each in tensors_in(result)):
+        return _CONTAINERS
+    if isinstance(result, list | tuple | dict):
+        return max(map(_shape_of, result.values() if isinstance(result, dict) else result))
+    return _DATACLASS if is_dataclass(result) else _OBJECT
 
 
 def _leaves_behind(outputs: Iterable[torch.Tensor]) -> set[int]:

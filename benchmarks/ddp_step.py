@@ -1,0 +1,198 @@
+"""A whole training step on two ranks: ddpfix against stock DDP.
+
+    python benchmarks/ddp_step.py               # time
+    python benchmarks/ddp_step.py --scale 10    # ten times the layers
+    python benchmarks/ddp_step.py --memory      # peak memory, and its growth over 2,000 steps
+
+It uses two GPUs and NCCL where there are two, and otherwise the CPU and gloo.
+"""
+
+import argparse
+import os
+import resource
+import statistics
+import tempfile
+import time
+import warnings
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from measuring import alternate, median_ratio, process_seconds, table
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import ddpfix
+
+RANKS = 2
+HAS_GPUS = torch.cuda.device_count() >= RANKS
+STOCK = {
+    "defaults": {},
+    "find_unused": {"find_unused_parameters": True},
+    "static_graph": {"static_graph": True},
+}
+WARM_UP = 12  # ddpfix studies the first eight steps
+
+
+class Bert(nn.Module):
+    """4 layers of width 128, on a batch of 8 x 64."""
+
+    def __init__(self, scale, with_unused):
+        from transformers import BertConfig, BertModel
+
+        super().__init__()
+        layers = 4 * scale
+        config = BertConfig(
+            vocab_size=1000,
+            hidden_size=128,
+            num_hidden_layers=layers + with_unused * layers // 4,
+            num_attention_heads=4,
+            intermediate_size=512,
+        )
+        self.bert = BertModel(config, add_pooling_layer=False)
+        self.spare = self.bert.encoder.layer[layers:]
+        del self.bert.encoder.layer[layers:]
+
+    def forward(self, ids):
+        return self.bert(ids).last_hidden_state
+
+    @staticmethod
+    def batch():
+        return torch.randint(1000, (8, 64))
+
+
+class ManyLayers(nn.Module):
+    """400 of Linear(32, 32)."""
+
+    def __init__(self, scale, with_unused):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(400 * scale))
+        self.used = [index for index in range(len(self.layers)) if not (with_unused and index % 5 == 4)]
+
+    def forward(self, x):
+        layers = list(self.layers)
+        for index in self.used:
+            x = layers[index](x)
+        return x
+
+    @staticmethod
+    def batch():
+        return torch.randn(8, 32)
+
+
+MODELS = {
+    "small BERT": (Bert, False),
+    "400 linear layers": (ManyLayers, False),
+    "small BERT, a fifth unused": (Bert, True),
+    "400 linear layers, a fifth unused": (ManyLayers, True),
+}
+
+
+def training_step(name, wrapping, scale):
+    kind, with_unused = MODELS[name]
+    device = "cuda" if HAS_GPUS else "cpu"
+    torch.manual_seed(dist.get_rank())
+    model, batch = kind(scale, with_unused).to(device), kind.batch().to(device)
+    model = (
+        ddpfix.prepare(model) if wrapping == "ddpfix" else DistributedDataParallel(model, **STOCK[wrapping])
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def wall_seconds(action):
+    """A GPU's work does not show in process time."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    action()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def time_steps(scale, rounds):
+    rows = []
+    for name, (_, with_unused) in MODELS.items():
+        stock = [wrapping for wrapping in STOCK if STOCK[wrapping] or not with_unused]  # the defaults raise
+        steps = {wrapping: training_step(name, wrapping, scale) for wrapping in ("ddpfix", *stock)}
+        times = alternate(steps, rounds, WARM_UP, wall_seconds if HAS_GPUS else process_seconds)
+        ratios = [median_ratio(times["ddpfix"], times[each]) if each in times else None for each in STOCK]
+        rows.append([name, 1000 * statistics.median(times["ddpfix"]), *ratios])
+    return rows
+
+
+def peak_mebibytes():
+    if HAS_GPUS:
+        return torch.cuda.max_memory_allocated() / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
+def measure_memory(name, wrapping, scale, steps):
+    step = training_step(name, wrapping, scale)
+    for _ in range(steps // 10):
+        step()
+    early = peak_mebibytes()
+    for _ in range(steps - steps // 10):
+        step()
+    return early, peak_mebibytes()
+
+
+def run_rank(rank, folder, job, results):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # 400 layers shrink the gradients to where a CPU slows down
+    if HAS_GPUS:
+        torch.cuda.set_device(rank)
+    backend = "nccl" if HAS_GPUS else "gloo"
+    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
+    result = job()
+    if rank == 0:
+        results.put(result)
+    dist.destroy_process_group()
+
+
+def on_ranks(job):
+    results = mp.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        mp.spawn(run_rank, (folder, job, results), nprocs=RANKS)
+    return results.get()
+
+
+def print_memory(scale, steps):
+    rows = []
+    for name in list(MODELS)[:2]:
+        early, ours = on_ranks(partial(measure_memory, name, "ddpfix", scale, steps))
+        _, stock = on_ranks(partial(measure_memory, name, "defaults", scale, steps))
+        rows.append([name, ours, ours / stock, ours / early])
+    print(f"Peak memory of a rank ({'GPU' if HAS_GPUS else 'resident set'}) over {steps} steps")
+    print(table(["model", "MiB", "to defaults", f"to step {steps // 10}"], rows))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of layers")
+    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--memory", action="store_true")
+    parser.add_argument("--steps", type=int, default=2000, help="for --memory")
+    arguments = parser.parse_args()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    where = f"{torch.cuda.get_device_name()} and NCCL" if HAS_GPUS else "the CPU and gloo"
+    print(f"{RANKS} ranks on {where}, torch {torch.__version__}, scale {arguments.scale}")
+    if arguments.memory:
+        print_memory(arguments.scale, arguments.steps)
+    else:
+        rows = on_ranks(partial(time_steps, arguments.scale, arguments.rounds))
+        print(
+            f"A step under ddpfix, as the median ratio of {'wall' if HAS_GPUS else 'process'} time to stock DDP"
+        )
+        print(table(["model", "ms", *(f"to {name}" for name in STOCK)], rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,289 @@
+"""Random training programs. A seed decides everything, so that one process can replay every rank."""
+
+import contextlib
+import random
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import ddpfix
+
+WIDTH = 6
+STEPS = 7
+LAYERS = ("a", "b", "c", "d", "e")
+
+
+class Failure(Exception):
+    pass
+
+
+class FailsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        raise Failure
+
+
+class Reversible(torch.autograd.Function):
+    """y1 = x1 + f(x2), y2 = x2 + f(y1). Backward recovers the inputs and runs two passes of its own."""
+
+    @staticmethod
+    def forward(context, x1, x2, layer):
+        y1 = x1 + layer(x2).tanh()
+        y2 = x2 + layer(y1).tanh()
+        context.layer = layer
+        context.save_for_backward(y1, y2)
+        return y1, y2
+
+    @staticmethod
+    def backward(context, g1, g2):
+        y1, y2 = (saved.detach().requires_grad_() for saved in context.saved_tensors)
+        with torch.enable_grad():
+            added = context.layer(y1).tanh()
+            added.backward(g2)
+            x2 = (y2 - added).detach().requires_grad_()
+            g1 = g1 + y1.grad
+            context.layer(x2).tanh().backward(g1)
+        return g1, g2 + x2.grad, None
+
+
+class Net(nn.Module):
+    def __init__(self, reverse_buffers):
+        super().__init__()
+        self.layers = nn.ModuleDict({name: nn.Linear(WIDTH, WIDTH) for name in LAYERS})
+        self.layers["e"].weight = self.layers["d"].weight
+        self.table = nn.Embedding(9, WIDTH, sparse=True)
+        self.head = nn.Linear(WIDTH, WIDTH)
+        buffers = {
+            "near": torch.full((WIDTH,), 0.1),
+            "phase": torch.full((WIDTH,), 0.8 + 0.6j),
+            "far": torch.ones(WIDTH),
+        }
+        for name in sorted(buffers, reverse=reverse_buffers):
+            self.register_buffer(name, buffers[name])
+        self.register_buffer("ramp", torch.zeros(0, 1), persistent=False)
+
+    def forward(self, x, route):
+        return self.follow(x, route)
+
+    def follow(self, x, route):
+        if len(x) > len(self.ramp):
+            self.ramp = torch.arange(len(x))[:, None].to(x) / 10
+        x = x * self.far * self.phase.real.to(x) + self.near + self.ramp[: len(x)]
+        return travel(self, x, route), self.layers["c"](x)
+
+
+def travel(net, x, route):
+    for name, how in route:
+        layer = net.layers[name if name in net.layers else "a"]
+        if how == "reentrant":
+            x = checkpoint(layer, x, use_reentrant=True)
+        elif how == "recomputed":
+            x = checkpoint(layer, x, use_reentrant=False)
+        elif how == "reversible":
+            x = sum(Reversible.apply(x, x.flip(1), layer)) / 2
+        elif how == "sparse":
+            x = x + net.table(torch.arange(len(x)) * (1 + LAYERS.index(name[0])) % 9)
+        elif how == "tied":
+            x = x + net.table.weight[: len(x)]
+        elif how == "fails":
+            x = FailsInBackward.apply(x)
+        else:
+            x = layer(x)
+        x = x.tanh()
+    return x
+
+
+@dataclass
+class Model:
+    net: Net
+    outer: nn.Module  # what the script calls
+
+
+class Program:
+    def __init__(self, seed):
+        self.seed = seed
+        choose = self._random("shape")
+        self.model_count = choose.choice((1, 1, 2))
+        self.wrapping = choose.choice(("plain", "plain", "prepare(DDP)", "DDP(prepare)"))
+        self.keywords = {
+            "bucket_cap_mb": choose.choice((1e-6, 3e-4, 25)),
+            "gradient_as_bucket_view": choose.random() < 0.25,
+        }
+        self.has_comm_hook = choose.random() < 0.2
+        # A steady program lets buckets leave early, so that a surprise makes gradients late.
+        self.surprise = choose.choice((0, 0.15, 0.4, 1))
+        self.ways = ["plain"] * 3 + choose.sample(
+            ("reentrant", "recomputed", "reversible", "sparse", "tied"), 2
+        )
+        self.can_fail = not self.keywords["gradient_as_bucket_view"] and choose.random() < 0.3
+
+    def build(self, rank):
+        torch.manual_seed(self.seed + 1000 * rank)
+        return [Net(reverse_buffers=rank == 1) for _ in range(self.model_count)]
+
+    def wrap(self, net):
+        if self.wrapping == "plain":
+            outer = ddpfix.prepare(net, **self.keywords)
+        else:
+            inner = ddpfix.prepare(net) if self.wrapping == "DDP(prepare)" else net
+            outer = DistributedDataParallel(inner, broadcast_buffers=False, **self.keywords)
+            if self.wrapping == "prepare(DDP)":
+                ddpfix.prepare(outer)
+            else:
+                with torch.no_grad():
+                    outer(torch.ones(1, WIDTH), ())
+        if self.has_comm_hook:
+            outer.register_comm_hook(None, allreduce_hook)
+        return Model(net, outer)
+
+    def change(self, models, step, rank):
+        """What all ranks do to the model between steps."""
+        choose, net = self._random("change", step), models[0].net
+        name = choose.choice(LAYERS)
+        change = choose.choice(("freeze", "unfreeze", "cast", "round trip", "replace", "add", *["none"] * 6))
+        # Only a call that goes through the model can make new weights equal before they are used.
+        torch.manual_seed(step + (rank if self._entry(step, 0) != "children" else 0))
+        dtype = net.head.weight.dtype
+        if change in ("freeze", "unfreeze"):
+            net.layers[name].requires_grad_(change == "unfreeze")
+        elif change == "cast":
+            for model in models:
+                model.net.double() if dtype == torch.float32 else model.net.float()
+        elif change == "round trip":
+            net.double() if dtype == torch.float32 else net.float()
+            net.float() if dtype == torch.float32 else net.double()
+        elif change in ("replace", "add"):
+            net.layers[name if change == "replace" else f"{name}2"] = nn.Linear(WIDTH, WIDTH).to(dtype)
+        return change
+
+    def fail(self, models, step, rank):
+        """A backward pass that raises on every rank, each at its own depth."""
+        if self.can_fail and self._random("fail", step).random() < 0.4:
+            route = self._route(step, "failing", rank)
+            route.insert(self._random(step, rank).randrange(len(route) + 1), ("a", "fails"))
+            with contextlib.suppress(Failure):
+                x = self._batch(models, step, 0, rank)
+                for model in models:
+                    x = model.outer(x, route)[0]
+                x.sum().backward()
+
+    def train(self, models, step, rank):
+        choose = self._random("step", step)
+        if rank == 0 and choose.random() < 0.3:
+            with torch.no_grad():
+                models[0].outer(self._batch(models, step, 9, rank), self._route(step, 9, rank))
+        choose = self._random("passes", step)
+        passes = choose.choice((1, 1, 1, 2, 3))
+        for number in range(passes):
+            with contextlib.ExitStack() as stack:
+                if number < passes - 1 and choose.random() < 0.6:
+                    for model in models:
+                        stack.enter_context(getattr(model.outer, "no_sync", contextlib.nullcontext)())
+                self._pass(models, step, number, rank)
+
+    def _pass(self, models, step, number, rank):
+        x, route = self._batch(models, step, number, rank), self._route(step, number, rank)
+        own = self._random("loss", *self._occasion(step, number, rank))
+        shared = self._random("backward", step, number).random()
+        if shared < 0.15:
+            route = [(name, "plain" if how in ("reentrant", "reversible") else how) for name, how in route]
+        out, side = self._run(models[0], x, route, self._entry(step, number))
+        if own.random() < 0.3:
+            out = models[0].net.head(out)
+        if own.random() < 0.3:
+            out = out + side
+        if own.random() < 0.2:
+            out = out * models[0].outer(x.flip(0), route[:1])[0]
+        if len(models) > 1 and own.random() < 0.8:
+            out = models[1].outer(out, route[::-1])[0]
+        loss = out.square().mean()
+        if self._entry(step, number) == "children":  # with no call and no gradient, a rank would be missing
+            loss = loss + models[0].net.head.bias.mean()
+        if shared < 0.15:
+            (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+            loss = loss + slope.square().mean()
+        elif shared < 0.3:
+            (loss * 0.5).backward(retain_graph=True)
+        loss.backward()
+
+    @staticmethod
+    def _run(model, x, route, entry):
+        if entry == "children":
+            return travel(model.net, x, route), x
+        return (model.outer if entry == "forward" else model.net.follow)(x, route)
+
+    def _entry(self, step, number):
+        return self._random("entry", step, number).choice(
+            ("forward", "forward", "forward", "method", "children")
+        )
+
+    def _batch(self, models, step, number, rank):
+        generator = torch.Generator().manual_seed(self._random("batch", step, number, rank).getrandbits(32))
+        x = torch.randn(2 + (step + rank) % 4, WIDTH, generator=generator)
+        return x.to(models[0].net.head.weight.dtype).requires_grad_()
+
+    def _route(self, step, number, rank):
+        choose = self._random("route", *self._occasion(step, number, rank))
+        names = [*LAYERS, "a2", "b2"]
+        return [(choose.choice(names), choose.choice(self.ways)) for _ in range(choose.randint(0, 6))]
+
+    def _occasion(self, *key):
+        return key if self._random("surprise", *key).random() < self.surprise else ()
+
+    def _random(self, *key):
+        return random.Random(f"{self.seed} {key}")
+
+
+def run_program(seed, rank, ranks):
+    """The first way in which this rank's gradients differ from those of one process, or None."""
+    program = Program(seed)
+    reference = [Model(net, net) for net in program.build(0)]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        actual = [program.wrap(net) for net in program.build(rank)]
+        differences = [_run_step(program, reference, actual, step, rank, ranks) for step in range(STEPS)]
+    for model in actual:
+        ddpfix.restore(model.outer)
+        ddpfix.restore(model.net)
+    return next(filter(None, differences), None)
+
+
+def _run_step(program, reference, actual, step, rank, ranks):
+    program.change(reference, step, 0)
+    program.change(actual, step, rank)
+    program.fail(actual, step, rank)
+    keeps_zeros = not program.can_fail and (program.seed + step) % 5 == 0
+    for model in reference + actual:
+        model.net.zero_grad(set_to_none=not keeps_zeros)
+    for other in range(ranks):
+        program.train(reference, step, other)
+    program.train(actual, step, rank)
+    differences = []
+    for ours, theirs in zip(actual, reference, strict=True):
+        for (name, parameter), expected in zip(
+            ours.net.named_parameters(), theirs.net.parameters(), strict=True
+        ):
+            if expected.grad is not None:
+                expected.grad = expected.grad / ranks
+            if not _is_same(parameter.grad, expected.grad, "tied" in program.ways):
+                differences.append(f"seed {program.seed}, step {step}, rank {rank}: {name}")
+            for each in (parameter, expected):
+                if each.grad is not None:
+                    each.data -= 0.1 * each.grad.to_dense()
+    return next(iter(differences), None)
+
+
+def _is_same(actual, expected, may_densify):
+    if actual is None or expected is None:
+        return actual is expected
+    is_laid_out_alike = may_densify or actual.is_sparse == expected.is_sparse
+    return is_laid_out_alike and torch.allclose(actual.to_dense(), expected.to_dense(), rtol=1e-3, atol=2e-5)

@@ -1,0 +1,74 @@
+"""Shared by the tests that write their own small training scripts."""
+
+import torch
+from torch import nn
+
+import ddpfix
+
+from ..cases import Case
+from ..cases.case import WIDTH
+from ..oracle import assert_same_weights, reference_weights, trained_weights, weights_of
+from ..ranks import launch, succeeded
+
+TINY_BUCKETS = {"bucket_cap_mb": 1e-6}  # one to a tensor
+
+
+def batch(index, rank, rows=4):
+    return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(100 * index + rank))
+
+
+def stack(depth=3):
+    return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+
+
+def train(model, rank, steps=6):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for index in range(steps):
+        optimizer.zero_grad()
+        model(batch(index, rank)).square().mean().backward()
+        optimizer.step()
+    return weights_of(model)
+
+
+def one_device(model, ranks, steps=6):
+    """What `train` has to give on these ranks."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for index in range(steps):
+        optimizer.zero_grad()
+        model(torch.cat([batch(index, rank) for rank in ranks])).square().mean().backward()
+        optimizer.step()
+    return weights_of(model)
+
+
+def seeded(build, seed=0):
+    torch.manual_seed(seed)
+    return build()
+
+
+def assert_trains_right(build, wrap=ddpfix.prepare, ranks=2, **settings):
+    """`build()` gives (model, step), as in the sample cases. Returns each rank's report."""
+    case = Case(build.__name__, "reduction", ("ddp",), "cpu", build)
+
+    def run(rank):
+        models = []
+        weights = trained_weights(case, lambda model: models.append(model) or wrap(model), rank)
+        return weights, ddpfix.report(models[0])
+
+    outcomes = succeeded(launch(run, ranks=ranks, **settings))
+    reference = reference_weights(case, ranks)
+    for outcome in outcomes:
+        assert_same_weights(outcome.value[0], reference)
+    return [outcome.value[1] for outcome in outcomes]
+
+
+def finding(report, name):
+    (found,) = [each for each in report.findings if each.name == name]
+    return found
+
+
+def names(report):
+    return {each.name for each in report.findings}
+
+
+def warned(outcome, name):
+    return [warning for warning in outcome.warnings if warning.startswith(f"ddpfix: {name}")]
