@@ -21,6 +21,7 @@ from .replicas.tensor_copies import TensorCopies
 from .reporting import Journal, Location, calling_line
 from .reporting.locations import is_plumbing, stack
 from .torch_private.modules import CALL
+from .trees import tensors_in
 
 
 class Patcher:
@@ -95,6 +96,12 @@ class Patcher:
                 self._copies.keep_copies_of(survey.objects[index])
         return self._suspects[entry, is_replicated]
 
+    def should_watch(self, model: nn.Module, entry: str, arguments: Any) -> bool:
+        """For a call on the model itself. The first of each kind may show strays that bytecode does not."""
+        kind = entry, model.training, any(not each.is_cuda and each.dim() for each in tensors_in(arguments))
+        is_first = self._is_new(kind, None)
+        return self.needs_guard(model, entry, is_replicated=False) or is_first
+
     def guard(
         self, root: nn.Module, device: torch.device, replica: Replica | None, *, owns_one_gpu: bool
     ) -> Guard:
@@ -114,7 +121,7 @@ class Patcher:
 
     def settle_on_rank(self, model: nn.Module, device: torch.device) -> None:
         """Under DDP nothing is replicated, so unregistered modules move to the rank's GPU for good."""
-        if unregistered_module.RULE.name in self._skip:
+        if unregistered_module.RULE.name in self._skip or not self._is_new(device, None):
             return
         survey = Survey(model)
         for index in unregistered_module.outermost(survey):

@@ -61,7 +61,7 @@ def _is_record(value: Any) -> bool:
 
 def rebuilt(template: Any, parts: Mapping[Any, Any]) -> Any:
     """A new object like `template` that holds `parts`, as `parts_of` gives them."""
-    kind = type(template)
+    kind: Any = type(template)
     if isinstance(template, tuple):
         if hasattr(kind, "_fields"):  # past __new__, which a subclass may have changed
             return tuple.__new__(kind, parts.values())

@@ -22,6 +22,7 @@ from ..replicas.throwaway import throwaway_of
 from ..reporting import Journal
 from ..torch_private.modules import IS_REPLICA, is_lazy
 from ..trees import map_tensors, tensors_in
+from ..wrapping import without_compiled_wrappers
 from .imagined_gpu import ImaginedGpu
 
 
@@ -30,7 +31,7 @@ def try_example(model: nn.Module, example: Any, patcher: Patcher, journal: Journ
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     state = RandomState(gpus if torch.cuda.is_initialized() else ())
     try:
-        with in_replica(), torch.inference_mode(False):
+        with in_replica(), torch.inference_mode(False), without_compiled_wrappers(model):
             call = _run(model, _as_function(example, model), home, patcher, journal)
             if call is not None and not any(map(is_lazy, model.parameters())):
                 _try_splitting(model, call, home, patcher, journal, options)

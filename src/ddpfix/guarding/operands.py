@@ -7,26 +7,10 @@ import torch
 
 # They cross devices by design, or read only the other tensor's shape or type.
 _CROSSING = frozenset(
-    [
-        "__deepcopy__",
-        "__set__",
-        "_has_compatible_shallow_copy_type",
-        "backward",
-        "copy_",
-        "expand_as",
-        "grad",
-        "is_same_size",
-        "is_set_to",
-        "new",
-        "new_tensor",
-        "reshape_as",
-        "resize_as_",
-        "result_type",
-        "tensor_split",
-        "to",
-        "type_as",
-        "view_as",
-    ]
+    """
+    __deepcopy__ __set__ _has_compatible_shallow_copy_type backward copy_ expand_as grad is_same_size
+    is_set_to new new_tensor reshape_as resize_as_ result_type tensor_split to type_as view_as
+    """.split()
 )
 _INDEXING = frozenset({"__getitem__", "__setitem__", "index_put", "index_put_"})
 _NO_CPU_SCALARS = frozenset(
@@ -65,14 +49,16 @@ def operands_of(args: Iterable[Any], kwargs: dict[str, Any]) -> list[torch.Tenso
 
 
 def with_operands(change: Callable[[torch.Tensor], torch.Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
-    def changed(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return change(value)
-        if isinstance(value, list | tuple) and any(isinstance(item, torch.Tensor) for item in value):
-            return (list if isinstance(value, list) else tuple)(map(changed, value))
-        return value
+    changed_args = tuple(_changed(change, value) for value in args)
+    return changed_args, {name: _changed(change, value) for name, value in kwargs.items()}
 
-    return tuple(map(changed, args)), {name: changed(value) for name, value in kwargs.items()}
+
+def _changed(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, list | tuple) and any(isinstance(item, torch.Tensor) for item in value):
+        return (list if isinstance(value, list) else tuple)(_changed(change, item) for item in value)
+    return value
 
 
 def writes_in_place(name: str) -> bool:
@@ -102,9 +88,9 @@ def bound_operands(
         indices = operands_of(args[1:2], {})
         if not indices and name == "__setitem__":  # a plain copy
             return []
-        free += filter(is_on_cpu, indices)
+        free += [each for each in indices if is_on_cpu(each)]
     elif name == "ctc_loss":
-        free += filter(is_on_cpu, operands[1:])
+        free += [each for each in operands[1:] if is_on_cpu(each)]
     if name not in _NO_CPU_SCALARS:
         written = args[0] if writes_in_place(name) else None
         free += [each for each in operands if each is not written and each.dim() == 0 and is_on_cpu(each)]

@@ -10,7 +10,13 @@ import torch
 from torch import nn
 
 from ..reporting.locations import is_installed, is_plumbing
-from ..torch_private.modules import FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, children_of
+from ..torch_private.modules import (
+    FORWARD_HOOK_TABLES,
+    RNN_CACHES,
+    TENSOR_TABLES,
+    children_of,
+    is_compiled_wrapper,
+)
 from .bytecode import decoded, names_in
 from .kinds import PLAIN_VALUES, Kind, kind_of
 
@@ -54,7 +60,7 @@ def edges_of(value: Any, kind: Kind, is_registered: bool = False) -> Edges:
 
 
 def _module_edges(module: nn.Module, is_registered: bool) -> Edges:
-    held = module.__dict__
+    held = {} if is_compiled_wrapper(module) else module.__dict__
     edges: Edges = {
         ("attribute", name): value
         for name, value in held.items()

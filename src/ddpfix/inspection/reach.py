@@ -23,7 +23,7 @@ _HELPER_DEPTH = 2
 
 
 class Reached(NamedTuple):
-    function: FunctionType
+    function: Any  # a FunctionType, which mypy would take for a method here
     module: str  # the path of the first module that runs it
     instance: Any  # its first argument, where that is known
 
@@ -147,7 +147,7 @@ def variables_of(reached: Reached) -> dict[str, Any]:
 def _loads_from_objects(reached: Reached) -> Iterator[tuple[Any, str]]:
     known = variables_of(reached)
     for load in decoded(reached.function.__code__).loads:
-        value = known.get(load.chain[0])
+        value: Any = known.get(load.chain[0])
         for name in load.chain[1:]:
             kind = kind_of(value)
             if kind not in (Kind.MODULE, Kind.OBJECT):

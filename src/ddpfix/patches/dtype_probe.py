@@ -10,7 +10,7 @@ from ..inspection.bytecode import decoded, names_in
 from ..inspection.survey import Survey
 from ..replicas.replica import Replica
 from ..reporting import Finding, Location, Rule
-from ..torch_private.modules import FORMER_PARAMETERS, mark_as_parameter, parameters_of
+from ..torch_private.modules import FORMER_PARAMETERS, is_lazy, mark_as_parameter, parameters_of
 from .patch import Patch
 
 RULE = Rule(
@@ -59,7 +59,7 @@ def repair(replica: Replica) -> None:
         for name, parameter in parameters_of(original).items():
             tensor = table[name] = held[FORMER_PARAMETERS].get(name)
             held.pop(name, None)
-            if tensor is not None and tensor is not parameter:
+            if tensor is not None and tensor is not parameter and not is_lazy(tensor):
                 mark_as_parameter(tensor)
                 # Under no_grad torch detaches the copies, and a probe may filter on this.
                 if parameter.requires_grad and not tensor.requires_grad and not tensor.is_inference():

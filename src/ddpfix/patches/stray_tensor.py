@@ -27,38 +27,11 @@ RULE = Rule(
 )
 _ACTION = "brought to the input's device."
 _FACTORIES = frozenset(
-    [
-        "arange",
-        "as_tensor",
-        "bartlett_window",
-        "blackman_window",
-        "empty",
-        "eye",
-        "from_numpy",
-        "full",
-        "hamming_window",
-        "hann_window",
-        "linspace",
-        "logspace",
-        "normal",
-        "ones",
-        "rand",
-        "randint",
-        "randn",
-        "randperm",
-        "tensor",
-        "tril_indices",
-        "triu_indices",
-        "zeros",
-        "BoolTensor",
-        "ByteTensor",
-        "DoubleTensor",
-        "FloatTensor",
-        "HalfTensor",
-        "IntTensor",
-        "LongTensor",
-        "Tensor",
-    ]
+    """
+    arange as_tensor bartlett_window blackman_window empty eye from_numpy full hamming_window hann_window
+    linspace logspace normal ones rand randint randn randperm tensor tril_indices triu_indices zeros
+    BoolTensor ByteTensor DoubleTensor FloatTensor HalfTensor IntTensor LongTensor Tensor
+    """.split()
 )
 _PLACING = frozenset({"cuda", "to", "type_as"})
 _SAYING_WHERE = _PLACING | {"cpu", "item", "numpy", "tolist"}

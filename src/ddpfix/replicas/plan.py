@@ -91,7 +91,7 @@ def _names_written_in_place(survey: Survey) -> Iterator[str]:
 
 def _assigned_globals(survey: Survey) -> dict[int, set[str]]:
     """For each namespace, the names that reachable code assigns after `global`."""
-    assigned = defaultdict(set)
+    assigned: dict[int, set[str]] = defaultdict(set)
     for function in (reached.function for reached in survey.code if is_users(reached.function)):
         code = decoded(function.__code__)
         assigned[id(function.__globals__)] |= code.assigned & code.globals

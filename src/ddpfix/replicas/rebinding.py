@@ -199,7 +199,7 @@ def _immutable(original: Any, kind: Kind, changed: Edges) -> Any:
         return (weakref.proxy if type(original) in weakref.ProxyTypes else weakref.ref)(
             changed["referent", None]
         )
-    function = changed.get(("function", None))
+    function: Any = changed.get(("function", None))
     if kind is Kind.METHOD:
         owner = changed.get(("self", None), original.__self__)
         if isinstance(original, MethodType):

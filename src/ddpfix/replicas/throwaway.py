@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from ..subclassing import set_class
 from ..torch_private.modules import (
     FORMER_PARAMETERS,
     REPLICATE,
@@ -18,7 +19,7 @@ from ..torch_private.modules import (
 
 def throwaway_of(model: nn.Module, device: torch.device, stand_ins: dict[int, torch.Tensor]) -> nn.Module:
     """Shaped like one of `torch.nn.parallel.replicate`, which works on GPUs only."""
-    modules = {id(module): getattr(module, REPLICATE)() for module in model.modules()}
+    modules = {id(module): _replica_of(module) for module in model.modules()}
     tensors: dict[int, torch.Tensor] = {}
 
     def own(tensor: torch.Tensor) -> torch.Tensor:
@@ -45,9 +46,16 @@ def throwaway_of(model: nn.Module, device: torch.device, stand_ins: dict[int, to
     return modules[id(model)]
 
 
+def _replica_of(module: nn.Module) -> nn.Module:
+    is_waiting = isinstance(module, nn.modules.lazy.LazyModuleMixin)  # it would refuse
+    replica = getattr(nn.Module if is_waiting else type(module), REPLICATE)(module)
+    set_class(replica, module.__class__)
+    return replica
+
+
 def stand_ins_for_zeros(model: nn.Module) -> Iterator[tuple[int, torch.Tensor]]:
     """A layer that starts at zero would hide what feeds it, and any split would pass."""
-    for count, weight in enumerate(model.parameters()):
+    for count, weight in enumerate(model.parameters(), 1):
         if weight.requires_grad and weight.is_floating_point() and not weight.any():
             steps = torch.arange(weight.numel(), device=weight.device) % 1009 + count
             yield id(weight), (0.1 * steps.square().float().sin()).reshape(weight.shape).to(weight.dtype)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx import _symbolic_trace
 from torch.overrides import TorchFunctionMode
 
 TENSOR_TABLES = ("_parameters", "_buffers")
@@ -23,6 +24,7 @@ COMPILED_CHILD = "_orig_mod"
 STATISTICS_LAYER = nn.modules.batchnorm._NormBase
 # What RNN layers derive from their weights, and keep up to date by themselves.
 RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs", "_flat_weights_names", "_all_weights"})
+_is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
 
 
 def children_of(module: nn.Module) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.parameter.UninitializedTensorMixin)
+    return nn.parameter.is_lazy(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -69,6 +71,12 @@ def is_compiled(value: Any) -> bool:
     return "_torchdynamo_orig_callable" in vars(value) and not vars(value).get("_torchdynamo_disable")
 
 
+def runs_compiled_call(frame: Any) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"].startswith(
+        "torch._dynamo"
+    )
+
+
 def backward_keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
@@ -78,7 +86,7 @@ def at_end_of_backward(callback: Any) -> None:
 
 
 def is_tracing() -> bool:
-    return torch.jit.is_tracing() or torch.fx._symbolic_trace._is_fx_tracing_flag
+    return torch.jit.is_tracing() or _is_fx_tracing()
 
 
 def is_transformed() -> bool:

@@ -1,6 +1,14 @@
 """Wraps a model in place: its class becomes a subclass that hands its calls to a session."""
 
-from .stock import inside_wrappers
+from .stock import inside_wrappers, without_compiled_wrappers
 from .subclass import Handler, handler_of, plain_class, unwrap, wrap
 
-__all__ = ["Handler", "handler_of", "inside_wrappers", "plain_class", "unwrap", "wrap"]
+__all__ = [
+    "Handler",
+    "handler_of",
+    "inside_wrappers",
+    "plain_class",
+    "unwrap",
+    "without_compiled_wrappers",
+    "wrap",
+]

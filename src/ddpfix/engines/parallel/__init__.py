@@ -4,7 +4,18 @@ Start at `engine.py`. `foreign.py` repairs the replicas of someone else's DataPa
 """
 
 from .engine import ParallelEngine
-from .foreign import ForeignReplicas
+from .foreign import SEAT, ForeignReplicas
+from .placement import Placement, with_inputs_on
 from .rules import RULES, SAFEGUARDS
+from .running import is_in_replica
 
-__all__ = ["RULES", "SAFEGUARDS", "ForeignReplicas", "ParallelEngine"]
+__all__ = [
+    "RULES",
+    "SAFEGUARDS",
+    "SEAT",
+    "ForeignReplicas",
+    "ParallelEngine",
+    "Placement",
+    "is_in_replica",
+    "with_inputs_on",
+]

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from ...replicas.plan import Plan
+from ...replicas.writes import Write
 from .splitting import Split
 from .trial import Decision
 
@@ -21,7 +22,7 @@ class Decisions:
     def __init__(self) -> None:
         self._known: dict[Hashable, dict[Hashable, Decision]] = {}
         self._retries: dict[Hashable, int] = {}
-        self.written_names: set[str] = set()  # forward's own counters are not settings
+        self._written_names: set[str] = set()  # forward's own counters are not settings
 
     def situation(
         self, entry: str, split: Split, located: tuple[Plan, list[Any]], modes: Hashable
@@ -31,7 +32,7 @@ class Decisions:
         for name, value in _plain_attributes(plan, objects):
             if type(value) is bool:
                 switches.append(value)
-            elif name not in self.written_names:
+            elif name not in self._written_names:
                 settings.append(value == 0 if type(value) is float else value)
         return Situation((entry, split.structure, plan.signature, tuple(switches), modes), tuple(settings))
 
@@ -49,6 +50,10 @@ class Decisions:
         variants[situation.variant] = decision
         if len(variants) > _MOST_VARIANTS:
             del variants[next(iter(variants))]
+
+    def note_write(self, write: Write) -> None:
+        if isinstance(write.key, str):
+            self._written_names.add(write.key)
 
     def count_retry(self, situation: Situation) -> int:
         self._retries[situation.structure] = self._retries.get(situation.structure, 0) + 1

@@ -10,13 +10,16 @@ import torch
 from torch import nn
 from torch.nn.parallel import replicate
 
+from ...compiling import uncompiled
+from ...obstacles import find_obstacle
 from ...options import Options
 from ...patching import Patcher
 from ...replicas.plan import Plan
 from ...replicas.writes import Special
 from ...reporting import Journal
-from ...reporting.locations import line_of
-from ...torch_private.modules import is_lazy
+from ...reporting.locations import line_of, stack
+from ...torch_private.modules import is_lazy, runs_compiled_call
+from ...wrapping import without_compiled_wrappers
 from . import advice
 from .decisions import Decisions, Situation
 from .guessing import Guesser
@@ -38,6 +41,7 @@ class ParallelEngine:
         self.options, self.journal, self.patcher = options, journal, patcher
         self.decisions = Decisions()
 
+    @uncompiled
     def call(
         self,
         model: nn.Module,
@@ -52,11 +56,17 @@ class ParallelEngine:
         split = Split(Call(args, kwargs, positional_names(model.forward)), self.options.split, len(devices))
         if len(split.sizes) < 2 or any(map(is_lazy, model.parameters())):
             return run_whole(*args, **kwargs)
-        located = self.patcher.locate(model)
-        if is_compiled or located[0].is_compiled:
-            self.journal.add(UNCOMPILED_REPLICAS.finding(action="the replicas run uncompiled."))
-        call = _SplitCall(self, located, entry, split, devices)
-        return call.run(functools.partial(run_whole, *args, **kwargs))
+        with without_compiled_wrappers(model) as has_compiled_child:
+            located = self.patcher.locate(model)
+            if (
+                is_compiled
+                or has_compiled_child
+                or located[0].is_compiled
+                or any(map(runs_compiled_call, stack()))
+            ):
+                self.journal.add(UNCOMPILED_REPLICAS.finding(action="the replicas run uncompiled."))
+            call = _SplitCall(self, located, entry, split, devices)
+            return call.run(functools.partial(run_whole, *args, **kwargs))
 
 
 class _Failed(Exception):
@@ -88,6 +98,9 @@ class _SplitCall:
             with contextlib.suppress(_Failed):
                 return self._run_split(decision, situation)
         # A new kind of call, or one that took a path which the last trial did not.
+        if (obstacle := find_obstacle(self._model)) is not None:
+            self._journal.add(obstacle.finding())
+            return run_whole()
         decision = self._trial()
         if decision.may_settle and (decision.reason or not decision.splits):
             return self._run_whole_and_try_again(run_whole)
@@ -126,7 +139,10 @@ class _SplitCall:
         return decision
 
     def _run_split(self, decision: Decision, situation: Situation, is_last_try: bool = False) -> Any:
-        outcomes = self._run_replicas(decision)
+        try:
+            outcomes = self._run_replicas(decision)
+        except (RuntimeError, AssertionError) as refusal:  # torch's, of a model that it cannot replicate
+            outcomes = [Outcome(self._devices[0], error=refusal)]
         error = next((each.error for each in outcomes if each.error is not None), None)
         if error is not None:
             outcomes.clear()
@@ -146,7 +162,7 @@ class _SplitCall:
         for write, value in writes:
             write.apply(value)
             self._patcher.note_write(write.path, self._model)
-            self._decisions.written_names.add(write.key if isinstance(write.key, str) else "")
+            self._decisions.note_write(write)
         if decision.lessons is None and not isinstance(decision.written, set):
             written = {write.path for write, _ in writes if write.key is Special.VALUES}
             self._decisions.remember(situation, replace(decision, written=written))

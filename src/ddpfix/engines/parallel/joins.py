@@ -13,6 +13,7 @@ from ...replicas.writes import Special
 from .closeness import are_close
 
 _ROUNDING = 2e-6
+CHANGES = "it changes when the call is split"
 
 
 class Unjoinable(Exception):
@@ -171,7 +172,7 @@ def attempt(join: Join, parts: Parts) -> Any:
 
 def candidates(parts: Parts, whole: Any) -> Iterator[Join]:
     """The joins that could give a value of the whole's shape."""
-    shapes = [
+    shapes: list[Any] = [
         value if type(value) is torch.Size else getattr(value, "shape", None)
         for value in (whole, *parts.values)
     ]

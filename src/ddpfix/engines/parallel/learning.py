@@ -72,11 +72,7 @@ class Learner(Joiner):
                     break
         if not results:
             is_value = joins.is_tensor(whole) or parts_are_plain(parts)
-            raise Unjoinable(
-                "it changes when the call is split"
-                if is_value
-                else f"a {type(whole).__name__} cannot be joined"
-            )
+            raise Unjoinable(joins.CHANGES if is_value else f"a {type(whole).__name__} cannot be joined")
         self.lessons.leaves[path] = tuple(results)
         return next(iter(results.values()))
 
@@ -105,7 +101,7 @@ class Learner(Joiner):
 
     def checked(self, value: Any, path: str, whole: Any) -> Any:
         if not self.agrees(value, value_of(whole)):
-            raise Unjoinable("it changes when the call is split", path)
+            raise Unjoinable(joins.CHANGES, path)
         self.lessons.checked.add(path)
         return value
 

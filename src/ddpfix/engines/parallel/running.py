@@ -98,7 +98,7 @@ class CallersModes:
         self._casts = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
         self._variables = contextvars.copy_context()
 
-    def run(self, job: Callable[[], Outcome]) -> Outcome:
+    def run(self, job: Callable[[], Any]) -> Any:
         with contextlib.ExitStack() as modes:
             if self._is_inference:
                 modes.enter_context(torch.inference_mode())

@@ -131,8 +131,9 @@ def _reduced(result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any])
 
 def _terms(name: str, given: dict[str, Any], reduction: str) -> Any:
     """What a loss divides by, or a number in proportion to that."""
-    first, target = next(iter(given.values())), given.get("target")
-    if name in ("cross_entropy", "nll_loss", "linear_cross_entropy") and not target.is_floating_point():  # type: ignore[union-attr]
+    first = next(iter(given.values()))
+    target: Any = given.get("target")
+    if name in ("cross_entropy", "nll_loss", "linear_cross_entropy") and not target.is_floating_point():
         ignored = given.get("ignore_index")
         labelled = target != (-100 if ignored is None else ignored)
         if (weight := given.get("weight")) is None:

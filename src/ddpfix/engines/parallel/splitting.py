@@ -136,7 +136,7 @@ class Split:
             )
         return True
 
-    def alternatives(self) -> Iterator[dict[str, int | None]]:
+    def alternatives(self) -> Iterator[Mapping[str, int | None]]:
         """Other readings of the shapes, as values for `split=`."""
         shapes = {
             each.path: each.value.shape

@@ -14,32 +14,16 @@ from ...trees import ATOMS
 from .closeness import TF32_TOLERANCE, TOLERANCES
 
 _DROPOUTS = frozenset(
-    [
-        "alpha_dropout",
-        "alpha_dropout_",
-        "dropout",
-        "dropout1d",
-        "dropout2d",
-        "dropout3d",
-        "dropout_",
-        "feature_alpha_dropout",
-        "feature_dropout",
-    ]
+    """
+    alpha_dropout alpha_dropout_ dropout dropout1d dropout2d dropout3d dropout_ feature_alpha_dropout
+    feature_dropout
+    """.split()
 )
 _RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
 _NOISE = frozenset(
-    [
-        "bernoulli",
-        "bernoulli_",
-        "exponential_",
-        "normal",
-        "normal_",
-        "rand",
-        "rand_like",
-        "randn",
-        "randn_like",
-        "uniform_",
-    ]
+    """
+    bernoulli bernoulli_ exponential_ normal normal_ rand rand_like randn randn_like uniform_
+    """.split()
 )
 _GOLDEN = 0.6180339887
 _BATCH_NORM = inspect.signature(nn.functional.batch_norm)

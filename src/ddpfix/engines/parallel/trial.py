@@ -34,12 +34,15 @@ class _Everything:
         return True
 
 
+EVERYTHING = _Everything()
+
+
 @dataclass(frozen=True)
 class Decision:
     splits: bool
     lessons: Lessons | None = None  # None: the joins are guessed
     is_traced: bool = True
-    written: Container[str] = _Everything()  # the paths of the tensors that forward writes in place
+    written: Container[str] = EVERYTHING  # the paths of the tensors that forward writes in place
     reason: str = ""  # why it is not split, or not checked
     path: str = ""  # of the result or the write that the reason is about
     location: Location | None = None
