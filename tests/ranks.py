@@ -35,7 +35,9 @@ LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 _processes = multiprocessing.get_context("forkserver")
 # The first optimizer of a process imports torch._dynamo, which takes longer than most tests.
-_processes.set_forkserver_preload(["torch", "torch._dynamo", "cloudpickle", "numpy", "pytest"])
+_processes.set_forkserver_preload(
+    ["torch", "torch._dynamo", "cloudpickle", "numpy", "pytest", "ddpfix.preparation"]
+)
 
 
 @dataclass

@@ -112,7 +112,8 @@ class _Epochs(DistributedSampler[Any]):
     """Counts the epochs by itself. Being a DistributedSampler, Lightning does not split it again."""
 
     def __init__(self, source: Any) -> None:
-        self.source, self.epoch = source, getattr(source, "epoch", 0)
+        self.source = source
+        self.epoch = self._epoch_given = source.epoch
 
     def __len__(self) -> int:
         return len(self.source)
@@ -124,9 +125,10 @@ class _Epochs(DistributedSampler[Any]):
 
     def _order(self, epoch: int) -> Iterable[Any]:
         # The script may go on calling set_epoch on its own sampler, to resume for instance.
-        if self.source.epoch not in (epoch, epoch - 1):
+        if self.source.epoch != self._epoch_given:
             epoch, self.epoch = self.source.epoch, self.source.epoch + 1
         self.source.set_epoch(epoch)
+        self._epoch_given = epoch
         return self.source
 
 
@@ -174,7 +176,7 @@ def _seeded(seed: int, sampler: Any) -> Iterator[None]:
             if isinstance(source, torch.Generator):
                 undo.callback(source.set_state, source.get_state())
                 source.manual_seed(seed)
-            elif hasattr(source, "bit_generator"):
+            elif hasattr(getattr(source, "bit_generator", None), "state"):
                 bits = source.bit_generator
                 undo.callback(setattr, bits, "state", bits.state)
                 bits.state = type(bits)(seed).state

@@ -44,6 +44,11 @@ ADVICE = {
 }
 
 
+def slowly(name):
+    """Each rank has to import transformers. tests/gpu runs this case in CI."""
+    return pytest.param(name, marks=pytest.mark.long) if name.startswith("bert") else name
+
+
 def prepared_run(rank, name):
     models = []
     weights = trained_weights(CASES[name], lambda model: models.append(model) or ddpfix.prepare(model), rank)
@@ -59,7 +64,7 @@ def stock_trains_right(name, keywords):
     return all(not each.error and not differing_weights(each.value, reference) for each in outcomes)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [slowly(name) for name in NAMES])
 def test_trains_right_and_gives_advice(name):
     reference = reference_weights(CASES[name], ranks=2)
     for weights, advice in run_ranks(prepared_run, name):
@@ -67,12 +72,12 @@ def test_trains_right_and_gives_advice(name):
         assert advice == ADVICE[name]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if ADVICE[name] is not None])
+@pytest.mark.parametrize("name", [slowly(name) for name in NAMES if ADVICE[name] is not None])
 def test_stock_ddp_trains_right_with_the_advice(name):
     assert stock_trains_right(name, ADVICE[name])
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if ADVICE[name]])
+@pytest.mark.parametrize("name", [slowly(name) for name in NAMES if ADVICE[name]])
 def test_stock_ddp_fails_without_the_advice(name):
     assert not stock_trains_right(name, {})
 

@@ -45,14 +45,14 @@ def seeded(build, seed=0):
     return build()
 
 
-def assert_trains_right(build, wrap=ddpfix.prepare, ranks=2, **settings):
+def assert_trains_right(build, wrap=ddpfix.prepare, ranks=2, report_on=lambda model: model, **settings):
     """`build()` gives (model, step), as in the sample cases. Returns each rank's report."""
     case = Case(build.__name__, "reduction", ("ddp",), "cpu", build)
 
     def run(rank):
         models = []
         weights = trained_weights(case, lambda model: models.append(model) or wrap(model), rank)
-        return weights, ddpfix.report(models[0])
+        return weights, ddpfix.report(report_on(models[0]))
 
     outcomes = succeeded(launch(run, ranks=ranks, **settings))
     reference = reference_weights(case, ranks)

@@ -64,7 +64,9 @@ class Channel:
         self._attendance.poll("start", "", "the start of training")
         host = None
         with contextlib.suppress(RuntimeError):
-            host = dist.ProcessGroupGloo(store, self.rank, self.size, min(self._timeout, _CONNECT_TIMEOUT))
+            host = dist.ProcessGroupGloo(
+                store, self.rank, self.size, min(self._timeout / 4, _CONNECT_TIMEOUT)
+            )
         votes = self._attendance.poll("connect", "no" if host is None else "yes", "the start of training")
         return None if "no" in votes else host
 
