@@ -211,7 +211,7 @@ def test_private_names_of_modules_still_exist():
     tables = (*private.TENSOR_TABLES, *private.FORWARD_HOOK_TABLES, *private.HOOK_OPTION_TABLES)
     for name in (*tables, *private.BACKWARD_HOOK_TABLES, private.COMPILED_CALL, private.CALL):
         assert hasattr(module, name), name
-    assert private.RNN_CACHES <= vars(rnn).keys()
+    assert vars(rnn).keys() >= private.RNN_CACHES
     assert private.IS_REPLICA in vars(getattr(module, private.REPLICATE)())
     assert private.is_compiled(torch.compile(module))
     assert private.is_compiled(torch.compile(lambda: None))

@@ -119,7 +119,8 @@ def test_saved_model_opens_without_ddpfix(tmp_path):
     model(torch.randn(4, 2)).sum().backward()
     torch.save({"model": model, "expected": model.eval()(torch.ones(1, 2))}, tmp_path / "model.pt")
     script = (
-        "import sys, torch; sys.modules['ddpfix'] = None; saved = torch.load(sys.argv[1], weights_only=False);"
+        "import sys, torch; sys.modules['ddpfix'] = None;"
+        "saved = torch.load(sys.argv[1], weights_only=False);"
         "assert type(saved['model']) is torch.nn.Sequential;"
         "assert torch.equal(saved['model'](torch.ones(1, 2)), saved['expected'])"
     )

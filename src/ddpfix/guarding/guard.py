@@ -107,9 +107,9 @@ class Guard(TorchFunctionMode):
                 strays = [each for each in bound if each.device != target]
                 moved = {id(each): self._copies.copy(each, target) for each in strays}
                 self._has_spilled |= target != self._device
-        if (lengths := lengths_of(name, args)) is not None and lengths.is_cuda:
-            if self._repairs(lengths, lengths.device):
-                moved[id(lengths)] = lengths.cpu()
+        lengths = lengths_of(name, args)
+        if lengths is not None and lengths.is_cuda and self._repairs(lengths, lengths.device):
+            moved[id(lengths)] = lengths.cpu()
         versions = [version_of(moved[id(each)]) for each in strays]
         args, kwargs = with_operands(lambda tensor: moved.get(id(tensor), tensor), args, kwargs)
         result = func(*args, **kwargs)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ..torch_private.modules import is_lazy
+
 # They cross devices by design, or read only the other tensor's shape or type.
 _CROSSING = frozenset(
     """
@@ -92,6 +94,10 @@ def bound_operands(
     elif name == "ctc_loss":
         free += [each for each in operands[1:] if is_on_cpu(each)]
     if name not in _NO_CPU_SCALARS:
-        written = args[0] if writes_in_place(name) else None
-        free += [each for each in operands if each is not written and each.dim() == 0 and is_on_cpu(each)]
+        written = destination_of(name, args, {})
+        free += [each for each in operands if each is not written and is_on_cpu(each) and _is_scalar(each)]
     return [each for each in operands if not any(each is other for other in free)]
+
+
+def _is_scalar(tensor: torch.Tensor) -> bool:
+    return not is_lazy(tensor) and tensor.dim() == 0

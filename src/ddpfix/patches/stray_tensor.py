@@ -5,6 +5,7 @@ guard, which runs only where `is_suspect` or a watched call says that it is need
 """
 
 from collections.abc import Iterator
+from types import FunctionType
 
 import torch
 from torch import nn
@@ -97,16 +98,18 @@ def is_suspect(survey: Survey, *, is_replicated: bool) -> bool:
         is_on_cpu = isinstance(value, torch.Tensor) and not value.is_cuda
         if (is_on_cpu and value.dim() > 0) or (not is_on_cpu and not is_replicated):
             return True
-    for function in (reached.function for reached in survey.code):
-        code = function.__code__
-        if any(map(GPU_NAME.fullmatch, strings_in(code))):
-            return True
-        if is_users(function) and ("cuda" in names_in(code) or "cuda" in strings_in(code)):
-            return True
-        if is_users(function) and not _FACTORIES.isdisjoint(names_in(code)):
-            if any(map(_makes_one_without_device, decoded(code).statements)):
-                return True
-    return False
+    return any(_may_misplace(reached.function) for reached in survey.code)
+
+
+def _may_misplace(function: FunctionType) -> bool:
+    code = function.__code__
+    if any(map(GPU_NAME.fullmatch, strings_in(code))):
+        return True
+    if not is_users(function):  # libraries make many CPU tensors on purpose
+        return False
+    if "cuda" in names_in(code) or "cuda" in strings_in(code):
+        return True
+    return any(map(_makes_one_without_device, decoded(code).statements))
 
 
 def _makes_one_without_device(statement: Statement) -> bool:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
-from torch import nn
-
 from ..inspection.kinds import Kind
 from ..inspection.survey import Survey
 from ..replicas.replica import Replica
@@ -27,11 +25,9 @@ def outermost(survey: Survey) -> Iterator[int]:
     for index in survey.used_holders(Kind.MODULE):
         module = survey.objects[index]
         is_nested = sum(survey.nodes[step].kind is Kind.MODULE for step in survey.ancestry(index)) > 1
-        if not is_nested and isinstance(module, nn.Module):
-            if any(
-                id(each) not in survey.tensor_paths for each in chain(module.parameters(), module.buffers())
-            ):
-                yield index
+        tensors = chain(module.parameters(), module.buffers())
+        if not is_nested and any(id(each) not in survey.tensor_paths for each in tensors):
+            yield index
 
 
 def detect(survey: Survey) -> Iterator[Finding]:
@@ -41,7 +37,7 @@ def detect(survey: Survey) -> Iterator[Finding]:
             node.module,
             survey.line_using(node.parent, node.key),
             problem=f"The {name} in {survey.label(index)} is not registered, so it would stay on its device.",
-            action="it is brought to the device of each call, and stays out of parameters() and state_dict().",
+            action="brought to each call's device. It stays out of parameters() and state_dict().",
         )
 
 

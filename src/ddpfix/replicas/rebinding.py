@@ -92,10 +92,9 @@ class Rebinding:
         changed = self._changed(index)
         if not changed:
             return
-        if members := changed.pop(CLASS_KEY, None):
-            if hasattr(copy, "__dict__"):
-                set_class(copy, self._shadows.of(class_of(original), members))
-                changed["attribute", REBOUND] = members
+        if (members := changed.pop(CLASS_KEY, None)) and hasattr(copy, "__dict__"):
+            set_class(copy, self._shadows.of(class_of(original), members))
+            changed["attribute", REBOUND] = members
         if kind is Kind.FUNCTION:
             _fill_function(copy, changed)
         elif kind is Kind.CELL:

@@ -22,7 +22,7 @@ class Replica:
     own_copy: Callable[[torch.Tensor, torch.device], torch.Tensor]
     # Told of each loop over a module's parameters, on a call that is watched.
     on_probe: Callable[[str], None] | None = None
-    # The paths of parameters and buffers that forward is known to write. None for a throwaway, which shares none.
+    # The paths of the tensors that forward is known to write. None for a throwaway, which shares none.
     written: Container[str] | None = ()
     modules: list[tuple[str, nn.Module, nn.Module]] = field(default_factory=list)  # path, original, copy
     copies: dict[int, Any] = field(default_factory=dict)  # torch's, by the id of the original

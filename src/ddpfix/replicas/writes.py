@@ -146,9 +146,9 @@ def _changes(before: Any, after: Any) -> Iterable[tuple[Any, Any, Any]]:
         if len(after) >= len(before) and all(map(is_, before, after)):
             return [(Special.APPENDED, after[len(before) :], [])] if len(after) > len(before) else []
         return [(Special.CONTENTS, after, before)]
-    if len(before) == len(after) and all(map(is_, before.values(), after.values())):
-        if all(map(is_, before, after)):
-            return []
+    has_same_keys = len(before) == len(after) and all(map(is_, before, after))
+    if has_same_keys and all(map(is_, before.values(), after.values())):
+        return []
     values = (
         (key, after.get(key, Special.ABSENT), before.get(key, Special.ABSENT)) for key in before | after
     )

@@ -137,7 +137,7 @@ def _has_length(value: Any, dim: int, length: int) -> bool:
 
 def _put_together(calls: Sequence[Call], sizes: list[int], dim: int) -> Call:
     """The call as it was before DataParallel cut it."""
-    whole = {}
+    whole: dict[int, torch.Tensor] = {}
     for chunks in zip(*(tensors_in(call[:2]) for call in calls), strict=False):
         if all(_has_length(chunk, dim, size) for chunk, size in zip(chunks, sizes, strict=True)):
             parts = [chunk.detach().to(chunks[0].device) for chunk in chunks]

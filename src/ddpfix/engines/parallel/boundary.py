@@ -1,7 +1,7 @@
 """What stock DataParallel would get wrong about a call that a trial found a right split for."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,16 @@ _STOCK_OPENS = (dict, list, tuple)
 def line_of_forward(model: nn.Module) -> Location | None:
     forward: Any = inspect.unwrap(model.forward)
     code = getattr(forward, "__code__", None)
-    return Location(code.co_filename, code.co_firstlineno) if code else None
+    if code is None:
+        return None
+    # The first line of decorated code is the decorator's.
+    lines = (Location(code.co_filename, code.co_firstlineno + offset) for offset in range(30))
+    first = next(lines)
+    return (
+        next((each for each in lines if each.source.startswith("def ")), first)
+        if first.source[:1] == "@"
+        else first
+    )
 
 
 def stock_faults(
@@ -67,5 +76,7 @@ def _ungathered(path: str, value: Any) -> Iterator[str]:
     if isinstance(value, _STOCK_OPENS):
         for key, part in (parts_of(value) or {}).items():
             yield from _ungathered(path + label(key), part)
-    elif value is not None and not isinstance(value, torch.Tensor):
+    elif value is not None and (
+        isinstance(value, str) or not isinstance(value, Iterable)
+    ):  # stock zips those
         yield f"could not join {path}, a {type(value).__name__}"

@@ -97,10 +97,12 @@ class Joiner:
 
     def _scalar(self, scalars: Sequence[Any], path: str, whole: Any, old: Any) -> Any:
         first = scalars[0]
-        if first.function is not None and all(each.function is first.function for each in scalars):
-            if (result := self.arithmetic(scalars, path, whole)) is not UNKNOWN:
-                self.used_traces = True
-                return result
+        is_arithmetic = first.function is not None and all(
+            each.function is first.function for each in scalars
+        )
+        if is_arithmetic and (result := self.arithmetic(scalars, path, whole)) is not UNKNOWN:
+            self.used_traces = True
+            return result
         reduction = first.reduction if all(each.reduction == first.reduction for each in scalars) else None
         self.used_traces |= reduction == "mean"
         parts = self.parts([each.value for each in scalars], old)

@@ -4,7 +4,7 @@ from ...reporting import Rule
 
 SPLIT_ARGUMENT = Rule(
     name="split-argument",
-    what="An argument is a dataclass, a mapping that is no dict, a list of samples, or has no batch dimension.",
+    what="An argument is a dataclass, a custom mapping or a list of samples, or has no batch dimension.",
     why="Stock DataParallel cuts every tensor in tuples, lists and dicts along dim 0, and nothing else.",
     example="model(Batch(ids, mask), languages=['en', 'de'], adjacency=adjacency)",
     remedy="Pass tensors whose dim 0 is the batch, and hold the rest in buffers.",

@@ -86,15 +86,16 @@ class ScalarTrace(TorchFunctionMode):
                 arguments = (args[0].clone(), *arguments[0][1:]), arguments[1]
         result = func(*args, **kwargs)
         is_small = isinstance(result, torch.Tensor) and result.numel() <= _MOST_STACKED
-        if name not in _NOT_ARITHMETIC and others_are_small and (is_small or type(result) is float):
-            if id(result) not in self._scalars:  # `loss.float()` and its kin return the tensor itself
-                depth = 1 + max(each.depth for each in known)
-                scalar = (
-                    Scalar(result)
-                    if depth > _MOST_DEPTH
-                    else Scalar(result, None, None, func, arguments, depth)
-                )
-                self._remember(result, scalar)
+        is_new = id(result) not in self._scalars  # `loss.float()` and its kin return the tensor itself
+        if (
+            name not in _NOT_ARITHMETIC
+            and others_are_small
+            and is_new
+            and (is_small or type(result) is float)
+        ):
+            depth = 1 + max(each.depth for each in known)
+            scalar = Scalar(result, function=func, arguments=arguments, depth=depth)
+            self._remember(result, Scalar(result) if depth > _MOST_DEPTH else scalar)
         return result
 
     def _with_scalars(self, value: Any) -> Any:

@@ -82,7 +82,7 @@ class Still(TorchFunctionMode):
         level = 1.0 if name.startswith("bernoulli") else self.draws * _GOLDEN % 1
         options = {key: value for key, value in kwargs.items() if key in ("dtype", "device", "requires_grad")}
         if name.endswith("_"):
-            return args[0].fill_(level)
+            return (args[0] if args else kwargs["tensor"].detach()).fill_(level)
         if name in ("rand", "randn"):
             return torch.full(
                 kwargs.get("size") or (args if type(args[0]) is int else args[0]), level, **options
@@ -107,10 +107,18 @@ class Still(TorchFunctionMode):
 
 
 def _tolerance(name: str, result: torch.Tensor) -> float:
-    if result.dtype is torch.float32 and result.is_cuda and torch.backends.cudnn.is_available():
-        if name.startswith("conv") or name in _RECURRENT or torch.get_float32_matmul_precision() != "highest":
-            return TF32_TOLERANCE
+    has_tf32 = result.dtype is torch.float32 and torch.backends.cudnn.is_available() and result.is_cuda
+    is_cudnn = name.startswith("conv") or name in _RECURRENT
+    if has_tf32 and (is_cudnn or _matrix_products_use_tf32()):
+        return TF32_TOLERANCE
     return TOLERANCES[result.dtype]
+
+
+def _matrix_products_use_tf32() -> bool:
+    try:
+        return bool(torch.backends.cuda.matmul.allow_tf32)
+    except RuntimeError:  # it was set through `fp32_precision`, which torch refuses to mix with this
+        return True
 
 
 def keeps_what_it_sees(hook: Any) -> bool:

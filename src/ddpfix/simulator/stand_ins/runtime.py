@@ -28,6 +28,14 @@ class DeviceProperties:
     warp_size: int = 32
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
+    # An A100's, since libraries choose kernels by them.
+    clock_rate: int = 1_410_000
+    memory_clock_rate: int = 1_215_000
+    memory_bus_width: int = 5120
+    L2_cache_size: int = 40 * 2**20
+    shared_memory_per_block: int = 48 * 2**10
+    shared_memory_per_multiprocessor: int = 164 * 2**10
+    regs_per_multiprocessor: int = 65536
 
 
 def _answer(value: Any) -> Callable[..., Any]:

@@ -1,0 +1,154 @@
+"""A whole training step in one process: ddpfix against the bare model and stock DataParallel.
+
+    python benchmarks/parallel_step.py               # time
+    python benchmarks/parallel_step.py --scale 10    # ten times the layers
+    python benchmarks/parallel_step.py --memory      # peak memory, and its growth over 2,000 steps
+
+It uses two GPUs where there are two. Simulated ones show the host's cost only.
+"""
+
+import argparse
+import contextlib
+import logging
+import multiprocessing
+import os
+import statistics
+from functools import partial
+
+import torch
+from ddp_step import HAS_GPUS, Bert, peak_mebibytes, wall_seconds
+from measuring import alternate, median_ratio, process_seconds, table
+from torch import nn
+
+import ddpfix
+
+
+class Fixed(nn.Module):
+    """The small BERT under a head that is written with care."""
+
+    def __init__(self, scale):
+        super().__init__()
+        self.encoder, self.head = Bert(scale, with_unused=False), nn.Linear(128, 128)
+
+    def forward(self, ids):
+        ramp = torch.arange(128, device=ids.device).to(self.head.weight.dtype)
+        return self.head(self.encoder(ids) + ramp / 128)
+
+
+class Faulty(Fixed):
+    """The same, with a dtype probe, a captured submodule and a stray tensor."""
+
+    def __init__(self, scale):
+        super().__init__(scale)
+        self.encode = lambda ids: self.encoder(ids)
+
+    def forward(self, ids):
+        ramp = torch.arange(128).to(next(self.parameters()).dtype)
+        return self.head(self.encode(ids) + ramp / 128)
+
+
+class WithLoss(Fixed):
+    def forward(self, ids):
+        return nn.functional.cross_entropy(super().forward(ids).flatten(0, 1), ids.flatten() % 128)
+
+
+def healthy(scale):
+    return Bert(scale, with_unused=False)
+
+
+def on_one_gpu(model):
+    return ddpfix.prepare(model, device_ids=[0])
+
+
+def on_two_gpus(model):
+    return ddpfix.prepare(model, device_ids=[0, 1])
+
+
+def stock(model):
+    return nn.DataParallel(model, [0, 1])
+
+
+def bare(model):
+    return model
+
+
+# Each row: the device, then (model, wrapping) for ddpfix and for what it is compared with.
+ROWS = {
+    "small BERT on the CPU, to the bare model": ("cpu", (healthy, ddpfix.prepare), (healthy, bare)),
+    "small BERT on one GPU, to the bare model": ("cuda", (healthy, on_one_gpu), (healthy, bare)),
+    "small BERT on two GPUs, to stock": ("cuda", (healthy, on_two_gpus), (healthy, stock)),
+    "the same returning its loss, to stock": ("cuda", (WithLoss, on_two_gpus), (WithLoss, stock)),
+    "three faults, to stock fixed by hand": ("cuda", (Faulty, on_two_gpus), (Fixed, stock)),
+}
+
+
+def machine(device):
+    torch.set_num_threads(1)
+    logging.getLogger("ddpfix").setLevel(logging.ERROR)
+    return contextlib.nullcontext() if HAS_GPUS or device == "cpu" else ddpfix.simulate(gpus=2)
+
+
+def training_step(build, wrap, device, scale):
+    torch.manual_seed(0)
+    model, batch = wrap(build(scale).to(device)), Bert.batch().to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    return step
+
+
+def time_row(name, scale, rounds):
+    device, ours, theirs = ROWS[name]
+    with machine(device):
+        steps = {"ours": training_step(*ours, device, scale), "theirs": training_step(*theirs, device, scale)}
+        times = alternate(steps, rounds, 3, wall_seconds if HAS_GPUS else process_seconds)
+    return [name, 1000 * statistics.median(times["ours"]), median_ratio(times["ours"], times["theirs"])]
+
+
+def measure_memory(build, wrap, scale, steps):
+    with machine("cuda"):
+        step = training_step(build, wrap, "cuda", scale)
+        for _ in range(steps // 10):
+            step()
+        early = peak_mebibytes()
+        for _ in range(steps - steps // 10):
+            step()
+        return early, peak_mebibytes()
+
+
+def memory_row(name, scale, steps):
+    _, ours, theirs = ROWS[name]
+    # Else the allocator's own caches, one for each new thread, grow more than anything measured here.
+    os.environ.setdefault("MALLOC_ARENA_MAX", "1")
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        (early, peak), (_, baseline) = (
+            pool.apply(partial(measure_memory, *each, scale, steps)) for each in (ours, theirs)
+        )
+    return [name, peak, peak / baseline, peak / early]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of layers")
+    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--memory", action="store_true")
+    parser.add_argument("--steps", type=int, default=2000, help="for --memory")
+    arguments = parser.parse_args()
+    where = torch.cuda.get_device_name() if HAS_GPUS else "SIMULATED GPUs (the host's cost only)"
+    print(f"One process on {where}, torch {torch.__version__}, scale {arguments.scale}")
+    if arguments.memory:
+        rows = [memory_row(list(ROWS)[-1], arguments.scale, arguments.steps)]
+        print(f"Peak memory ({'GPU' if HAS_GPUS else 'resident set'}) over {arguments.steps} steps")
+        print(table(["model", "MiB", "ratio", f"to step {arguments.steps // 10}"], rows))
+    else:
+        rows = [time_row(name, arguments.scale, arguments.rounds) for name in ROWS]
+        print(table(["step", "ms", f"median ratio of {'wall' if HAS_GPUS else 'process'} time"], rows))
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("HF_HUB_OFFLINE", "1")
+    main()
