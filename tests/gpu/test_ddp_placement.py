@@ -63,7 +63,9 @@ def test_a_script_on_the_cpu_stays_there_and_is_told():
         assert len(warned(outcome, "idle-gpus")) == 1
 
 
-@pytest.mark.parametrize("way", ["moved after prepare", "inside a wrapper", "no launcher"])
+@pytest.mark.parametrize(
+    "way", ["moved after prepare", "inside a wrapper", "wrapped afterwards", "no launcher"]
+)
 def test_everything_sent_to_the_first_gpu(way):
     def run(rank):
         model = seeded(stack)
@@ -73,6 +75,8 @@ def test_everything_sent_to_the_first_gpu(way):
         model = ddpfix.prepare(model)
         if way != "inside a wrapper":
             model.to("cuda:0")
+        if way == "wrapped afterwards":
+            model = DistributedDataParallel(ddpfix.prepare(seeded(stack).to("cuda:0")), device_ids=[rank])
         weights = fit(model, (batch(index, rank).to("cuda:0") for index in range(6)))
         return weights, device_of(model), names(ddpfix.report(model))
 

@@ -3,6 +3,7 @@
 Each is looked up when it is used, so that a torch without one still imports and falls back.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from operator import attrgetter
@@ -194,6 +195,16 @@ class Reducer:
 def active_ddp() -> Any:
     """The DDP wrapper whose forward is running, if any."""
     return getattr(DistributedDataParallel, "_active_ddp_module", None)
+
+
+def original_arguments(ddp: Any) -> object:
+    """What the wrapper's running call was given. Its `forward` keeps only the moved copies."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is ddp:
+            return frame.f_locals.get("args"), frame.f_locals.get("kwargs")
+        frame = frame.f_back
+    return None
 
 
 def comm_hook_of(ddp: Any) -> tuple[Any, Any] | None:

@@ -74,7 +74,14 @@ class Adoption:
         if ddp is not None and _ADOPTIONS.get(ddp) is self:
             del _ADOPTIONS[ddp]
 
-    def open_call(self, arguments: Arguments) -> None:
+    def join_call(self, ddp: Any, arguments: Arguments) -> None:
+        """The call in which the wrapper was met. It has moved the batch already."""
+        if ddp.device_ids and self.member is not None:
+            places = [tensor.device for tensor in tensors_in(private.original_arguments(ddp))]
+            self._origin = self._placement.foreign_gpu(places, ddp.device)
+        self._open_call(arguments)
+
+    def _open_call(self, arguments: Arguments) -> None:
         self._is_in_call = self.member is not None and self.member.open_call(arguments, is_forward=True)
 
     @uncompiled
@@ -86,7 +93,7 @@ class Adoption:
             if any(place != ddp.device for place in places):
                 moved_args, moved_kwargs = ddp.to_kwargs(args, kwargs, ddp.device_ids[0])
                 args, kwargs = moved_args[0], moved_kwargs[0]
-        self.open_call((args, kwargs))
+        self._open_call((args, kwargs))
         return args, kwargs
 
     @uncompiled

@@ -102,7 +102,7 @@ class DistributedEngine(WrapperInterface):
             is_first_call = adoption_of(ddp) is None
             self._driver.adopt(ddp)
             if is_first_call and self._driver.adoption is not None:
-                self._driver.adoption.open_call(arguments)
+                self._driver.adoption.join_call(ddp, arguments)
         return ddp is not None
 
     def _calling_wrapper(self) -> Any:
@@ -130,16 +130,21 @@ class DistributedEngine(WrapperInterface):
             children = [module for module in model.modules() if module is not model]
             self._driver.child_tripwires.on_calls(children, _weakly(self._child_called))
 
-    def _child_called(self, child: nn.Module) -> None:
+    def _child_called(self, args: tuple[Any, ...]) -> None:
         driver, model = self._driver, self._driver.model()
-        if model is None or self._follows_wrapper(((), {})) or not self._would_train(model):
+        if model is None or self._follows_wrapper(((), {})):
             return
         if not driver.has_ranks():
-            driver.child_tripwires.remove()
+            if self._would_train(model):
+                driver.child_tripwires.remove()
             return
-        driver.start()
-        if driver.member is not None and driver.member.trains():
-            driver.member.equalise()
+        if driver.placement.would_move(model, (args, {})) and not driver.is_obstructed():
+            driver.placement.follow_inputs(model, (args, {}))
+        if self._would_train(model):
+            driver.start()
+            if driver.member is not None and driver.member.trains():
+                driver.member.equalise()
+                driver.member.observer.notice_bypass()
 
     def _gradient_came(self, parameter: torch.Tensor) -> None:
         driver = self._driver

@@ -108,7 +108,7 @@ class Evidence:
         self._outside.add([names[index] for index in usage.outside], ranks, step, usage.outside_line)
         self._changed.add([names[index] for index in usage.changed], ranks, step)
         self._nested.add([names[index] for index in usage.nested], ranks, step, usage.nested_line)
-        self._bypassed.add([_NO_PARAMETER] * usage.bypassed, ranks, step)
+        self._bypassed.add([_NO_PARAMETER] * usage.bypassed, ranks, step, usage.bypass_line)
         self._is_repeated |= bool(usage.repeated)
         self._accumulates |= usage.accumulates
         self._defeats_search |= usage.defeats_search

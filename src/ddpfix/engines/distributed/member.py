@@ -80,18 +80,18 @@ class Member:
         self._status: Status | None = None
         self.inventory = Inventory(root, _OWNERS)
         self.unequal = set(self.inventory.names)  # not yet known to be the same on all ranks
-        self._observer = Observer(self.inventory)
+        self.observer = Observer(self.inventory)
         self._take_on(root)
 
     def close(self) -> None:
         self.is_closed = True
         self._supervisor.dismiss(self)
         self._let_go()
-        self._observer.stop_watching()
+        self.observer.stop_watching()
         self.reduction.listen_to([])
         self.reduction.drop_buckets()
         self.inventory, self._buffers = Inventory(nn.Module()), Buffers()
-        self._observer = Observer(self.inventory)
+        self.observer = Observer(self.inventory)
 
     def refresh(self) -> None:
         """Follow parameters that were cast, moved, resized, replaced, added or removed."""
@@ -117,7 +117,7 @@ class Member:
             if (id(parameter), about.shape) not in known:
                 self.unequal.add(about.name)
         self.unequal &= set(new.names)
-        self._observer.follow(new)
+        self.observer.follow(new)
         self._take_on(root)
 
     def _take_on(self, root: nn.Module) -> None:
@@ -130,7 +130,7 @@ class Member:
             lazy = [each for each in root.modules() if any(map(nn.parameter.is_lazy, each.parameters(False)))]
             self._lazy_layers.on_calls(lazy, self._lazy_layer_called)
 
-    def _lazy_layer_called(self, layer: nn.Module) -> None:
+    def _lazy_layer_called(self, args: object) -> None:
         if self.trains():
             self.equalise()
 
@@ -166,13 +166,13 @@ class Member:
         self.equalise()
         self._is_in_call = True
         self._audit.saw_inputs(arguments, self.step)
-        self._observer.call_began(self.root() or nn.Module(), is_forward, is_audited(self.step))
+        self.observer.call_began(self.root() or nn.Module(), is_forward, is_audited(self.step))
         return True
 
     def close_call(self, result: Any) -> None:
         self._is_in_call = False
         outputs = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
-        self._observer.call_ended(result, is_audited(self.step))
+        self.observer.call_ended(result, is_audited(self.step))
         if outputs:
             self._last_forward_syncs = self.terms.may_sync()
             self._any_forward_syncs |= self._last_forward_syncs
@@ -184,14 +184,14 @@ class Member:
     def _output_reached(self, gradients: object) -> None:
         if private.is_full_backward() and not self.is_closed:
             self._supervisor.gradient_came(self, through_output=True)
-            self._observer.passed_through_output = True
+            self.observer.passed_through_output = True
 
     @uncompiled
     def _ring(self) -> None:
         self._supervisor.gradient_came(self, through_output=False)
 
     def begin_pass(self) -> None:
-        self._observer.stop_watching()
+        self.observer.stop_watching()
         self.refresh()
         self.is_syncing = not self.is_closed and self._should_sync()
         self._last_forward_syncs, self._any_forward_syncs = None, False
@@ -199,7 +199,7 @@ class Member:
         if self.is_syncing:
             self.reduction.begin()
         else:
-            self._observer.accumulates = True
+            self.observer.accumulates = True
 
     def _should_sync(self) -> bool:
         """As in DDP, `no_sync` counts where forward ran. Lightning may run backward inside forward."""
@@ -210,9 +210,9 @@ class Member:
     def end_pass(self) -> None:
         self.is_syncing, self._status = False, None
         self.reduction.end()
-        self._observer.end_pass()
+        self.observer.end_pass()
         if self._is_in_call:  # a second backward in this call has a forward, too
-            self._observer.call_began(self.root() or nn.Module(), is_forward=True, study=False)
+            self.observer.call_began(self.root() or nn.Module(), is_forward=True, study=False)
 
     def status(self) -> Status:
         if self._status is None:
@@ -225,13 +225,13 @@ class Member:
 
     def _new_usage(self) -> Usage | None:
         arrivals, study = self.reduction.arrivals, is_audited(self.step)
-        this_pass = arrivals.log, self._observer.calls_summary()
+        this_pass = arrivals.log, self.observer.calls_summary()
         if this_pass == self._last_pass and not study:
             return None
         self._last_pass = list(arrivals.log), this_pass[1]
         counts = Counter(arrivals.log)
         self.reduction.learn(counts)
-        return self._observer.usage(counts, arrivals.nested(), study)
+        return self.observer.usage(counts, arrivals.nested(), study)
 
     def complete(self, statuses: Sequence[Status], channel: Channel, active: Sequence[int]) -> list[Finding]:
         """Make gradients and buffers equal. `active`: the ranks that have not run out of batches."""

@@ -62,19 +62,25 @@ class Placement:
         places = {device, *(tensor.device for tensor in tensors_in(arguments))}
         return any(place.type == "cuda" for place in places) and places != {self._own_gpu(device)}
 
-    def bring_together(self, model: nn.Module, arguments: Arguments) -> tuple[Arguments, torch.device | None]:
-        """The arguments for a call, and the device that its result goes back to."""
+    def follow_inputs(self, model: nn.Module, arguments: Arguments) -> torch.device | None:
+        """If the model or an argument is on any GPU, put the model on this rank's, and return that."""
         device = device_of(model)
         if device is None or not torch.cuda.is_available():
+            return None
+        needs_gpu = device.type == "cuda" or any(tensor.is_cuda for tensor in tensors_in(arguments))
+        gpu = self._own_gpu(device) if needs_gpu else None
+        if gpu is not None and device != gpu:
+            self._make_current(gpu)
+            self.move(model, gpu)
+        return gpu
+
+    def bring_together(self, model: nn.Module, arguments: Arguments) -> tuple[Arguments, torch.device | None]:
+        """The arguments for a call, and the device that its result goes back to."""
+        gpu = self.follow_inputs(model, arguments)
+        if gpu is None:
             return arguments, None
         places = [tensor.device for tensor in tensors_in(arguments)]
         on_gpus = [place for place in places if place.type == "cuda"]
-        gpu = self._own_gpu(device) if on_gpus or device.type == "cuda" else None
-        if gpu is None:
-            return arguments, None
-        if device != gpu:
-            self._make_current(gpu)
-            self.move(model, gpu)
         origin = self.foreign_gpu(on_gpus, gpu)
         if origin is not None:
             arguments = map_tensors(lambda tensor: tensor.to(gpu) if tensor.is_cuda else tensor, arguments)

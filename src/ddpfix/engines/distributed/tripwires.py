@@ -15,12 +15,12 @@ from ...torch_private.reducer import pre_hook_table
 
 
 class _CallHook:
-    def __init__(self, listener: Callable[[nn.Module], None]) -> None:
+    def __init__(self, listener: Callable[[Any], None]) -> None:
         self.listener = listener
 
     @uncompiled
     def __call__(self, module: nn.Module, args: Any) -> None:
-        self.listener(module)
+        self.listener(args)
 
 
 class Tripwires:
@@ -30,7 +30,8 @@ class Tripwires:
         self._on_calls: list[RemovableHandle] = []
         self._on_gradients: list[RemovableHandle] = []
 
-    def on_calls(self, modules: Iterable[nn.Module], listener: Callable[[nn.Module], None]) -> None:
+    def on_calls(self, modules: Iterable[nn.Module], listener: Callable[[Any], None]) -> None:
+        """The listener gets the positional arguments of each call."""
         hook = _CallHook(listener)
         for module in modules:
             if not isinstance(module, torch.jit.ScriptModule):

@@ -31,6 +31,7 @@ class Usage(NamedTuple):
     nested_line: Location | None = None
     outside_line: Location | None = None
     bypassed: bool = False
+    bypass_line: Location | None = None
     defeats_search: bool = False  # DDP cannot see the outputs, or backward did not pass through them
     accumulates: bool = False  # several forwards, or passes under no_sync
 
@@ -45,6 +46,7 @@ class Observer:
         self._changed: set[str] = set()
         self._nested: set[str] = set()
         self._nested_line: Location | None = None
+        self._bypass_line: Location | None = None
         self._outside_lines: dict[str, Location] = {}
         self._marked: list[nn.Parameter] = []
         self._layer_hooks = Tripwires()
@@ -76,10 +78,15 @@ class Observer:
         self._take_baseline()
         self._calls += is_forward
         self._is_bypassed |= not is_forward
+        if not is_forward:
+            self.notice_bypass()
         if study and self._nested and self._nested_line is None:
             paths = {name.rpartition(".")[0] for name in self._nested}
             layers = [module for path, module in root.named_modules() if path in paths]
             self._layer_hooks.on_calls(layers, self._layer_called)
+
+    def notice_bypass(self) -> None:
+        self._bypass_line = self._bypass_line or calling_line()
 
     def call_ended(self, result: Any, study: bool) -> None:
         self._layer_hooks.remove()
@@ -105,6 +112,8 @@ class Observer:
         names = self._inventory.names
         self._nested.update(names[index] for index in nested)
         is_bypassed = self._is_bypassed or not self._calls
+        if is_bypassed:
+            self.notice_bypass()  # the line of backward, unless a better one is known
         outside, defeats_search = [], False
         if self._reached and not is_bypassed:
             outside = sorted(counts.keys() - self._reached[-1][0] - nested)
@@ -123,6 +132,7 @@ class Observer:
             nested_line=self._nested_line if nested else None,
             outside_line=next(filter(None, map(self._line_that_uses, outside)), None),
             bypassed=is_bypassed,
+            bypass_line=self._bypass_line if is_bypassed else None,
             defeats_search=defeats_search,
             accumulates=self.accumulates or self._calls > 1,
         )
@@ -157,7 +167,7 @@ class Observer:
                     self._accumulators[name] = node
                     self._changed.add(name)
 
-    def _layer_called(self, module: nn.Module) -> None:
+    def _layer_called(self, args: object) -> None:
         if not torch.is_grad_enabled() and not is_in_backward():
             self._nested_line = calling_line()
 
