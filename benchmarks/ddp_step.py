@@ -188,9 +188,7 @@ def main():
         print_memory(arguments.scale, arguments.steps)
     else:
         rows = on_ranks(partial(time_steps, arguments.scale, arguments.rounds))
-        print(
-            f"A step under ddpfix, as the median ratio of {'wall' if HAS_GPUS else 'process'} time to stock DDP"
-        )
+        print(f"ddpfix, as the median ratio of {'wall' if HAS_GPUS else 'process'} time to stock DDP")
         print(table(["model", "ms", *(f"to {name}" for name in STOCK)], rows))
 
 

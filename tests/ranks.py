@@ -108,9 +108,9 @@ def _agent_store():
     """torchrun's agent hosts the store, so that no rank has to find a free port."""
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
-    store = dist.TCPStore(
-        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    # In torch 2.4 only the older server takes a socket that is bound already.
+    server = {"master_listen_fd": listener.detach(), "use_libuv": torch.__version__ >= (2, 6)}
+    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, **server)
     yield store.port
 
 

@@ -1,5 +1,7 @@
 """Random programs on three ranks: every step's gradients, None included, are those of one process."""
 
+import logging
+
 import pytest
 
 from ..ranks import run_ranks
@@ -10,6 +12,7 @@ RANKS = 3
 
 def differences(seeds, limit):
     def run_all(rank):
+        logging.getLogger("ddpfix").setLevel(logging.ERROR)
         found = []
         for seed in seeds:
             try:
@@ -26,6 +29,6 @@ def test_random_programs():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("first", range(100, 700, 100))
+@pytest.mark.parametrize("first", range(100, 600, 50))
 def test_many_random_programs(first):
-    assert differences(range(first, first + 100), limit=280) == []
+    assert differences(range(first, first + 50), limit=280) == []

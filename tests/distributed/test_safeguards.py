@@ -80,7 +80,7 @@ def test_a_prepare_that_fails_leaves_the_model_as_it_was():
         hooks = [key for each in model.parameters() for key in each._post_accumulate_grad_hooks or ()]
         return (
             type(model) is nn.Sequential,
-            hooks + [*model[0]._forward_pre_hooks],
+            [*hooks, *model[0]._forward_pre_hooks],
             train(ddpfix.prepare(seeded(stack)), rank),
         )
 

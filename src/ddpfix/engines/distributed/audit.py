@@ -107,8 +107,8 @@ class Audit:
         first, ranks = next(iter(drifted.items()))
         others = f", as do {len(drifted) - 1} more parameters" if len(drifted) > 1 else ""
         problem = (
-            f"At step {step}, {first} differs between rank {channel.ranks[0]} and {ranks_phrase(ranks)}{others}. "
-            f"{rules.WEIGHTS_DRIFT.why}"
+            f"At step {step}, {first} differs between rank {channel.ranks[0]} and {ranks_phrase(ranks)}"
+            f"{others}. {rules.WEIGHTS_DRIFT.why}"
         )
         action = "the weights were left as they are, so the ranks now train different models."
         return [
@@ -139,7 +139,7 @@ class Audit:
         if len(sums) == 1 or not (same_gradients or (same_inputs and first.inputs != self._last_inputs)):
             self._done.add(rules.IDENTICAL_BATCHES.name)
         elif step == _STEPS_OF_SAME_BATCH:
-            problem = f"All {len(sums)} ranks had the same batch in the first {step} steps. {rules.IDENTICAL_BATCHES.why}"
+            problem = f"All ranks had the same batch in the first {step} steps. {rules.IDENTICAL_BATCHES.why}"
             return [
                 rules.IDENTICAL_BATCHES.finding(problem=problem, action="the batches were left as they are.")
             ]

@@ -150,7 +150,7 @@ class Evidence:
         if not self._skipped.seen and not self._is_repeated:
             return (
                 {},
-                "Every parameter got one gradient in each step so far, so find_unused_parameters is needless.",
+                "Every parameter got one gradient in each step so far, so no flag is needed.",
             )
         if self._defeats_search:
             return None, "DDP's flags need a backward pass through outputs in a tuple, a list or a dict."

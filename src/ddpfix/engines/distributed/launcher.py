@@ -65,8 +65,8 @@ def can_send_from(device: torch.device, group: Any) -> bool:
 def check_can_send_from(device: torch.device, group: Any) -> None:
     if not can_send_from(device, group):
         raise RuntimeError(
-            f"ddpfix: the model and its inputs are on the CPU, and the group's backend, {dist.get_backend(group)}, "
-            'sends only from GPUs. Call model.cuda(), or use init_process_group("gloo").'
+            f"ddpfix: the model and its inputs are on the CPU, and the group's backend, "
+            f'{dist.get_backend(group)}, sends only from GPUs. Call model.cuda(), or use "gloo".'
         )
 
 

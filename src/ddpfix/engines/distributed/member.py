@@ -194,12 +194,15 @@ class Member:
         self.observer.stop_watching()
         self.refresh()
         self.is_syncing = not self.is_closed and self._should_sync()
-        self._last_forward_syncs, self._any_forward_syncs = None, False
+        self.forget_forwards()
         self.is_idle, self.has_unsent_gradients = False, True
         if self.is_syncing:
             self.reduction.begin()
         else:
             self.observer.accumulates = True
+
+    def forget_forwards(self) -> None:
+        self._last_forward_syncs, self._any_forward_syncs = None, False
 
     def _should_sync(self) -> bool:
         """As in DDP, `no_sync` counts where forward ran. Lightning may run backward inside forward."""

@@ -41,9 +41,9 @@ def agree(
     for rank, each in zip(channel.ranks, candidates, strict=True):
         if len(each) != len(candidates[0]):
             raise RuntimeError(
-                f"ddpfix: rank {channel.ranks[0]} begins to train {len(candidates[0])} prepared model(s) here, and "
-                f"rank {rank} begins to train {len(each)}. Prepare the same models on every rank, in one order. "
-                "A model that only one rank uses must run under torch.no_grad(), or stay unprepared."
+                f"ddpfix: rank {channel.ranks[0]} begins to train {len(candidates[0])} prepared model(s) "
+                f"here, and rank {rank} begins to train {len(each)}. Prepare the same models on every rank, "
+                "in one order. A model that only one rank trains has to stay unprepared."
             )
     agreement += [(member, [each[position] for each in candidates]) for position, member in enumerate(new)]
     for member, by_rank in agreement:

@@ -44,7 +44,7 @@ PARAMETERS_CHANGED = Rule(
 BUFFERS_OUT_OF_STEP = Rule(
     name="buffers-out-of-step",
     what="The ranks' buffers differ in shape or order, or one rank runs forward more often than another.",
-    why="DDP broadcasts buffers in forward and pairs them by position, so it hangs, crashes or mixes them up.",
+    why="DDP broadcasts buffers in forward and pairs them by position: it hangs, fails or mixes them up.",
     example="if rank == 0: validate(model)",
     remedy="Pass broadcast_buffers=False to DDP.",
 )

@@ -75,8 +75,7 @@ class _Supervisor:
             self.align(member)
 
     def gradient_came(self, member: Member, through_output: bool) -> None:
-        if self._backward is not None and not self._backward.goes_on():
-            self._end_pass(keeping=None if through_output else member)
+        self._forget_failed_pass(keeping=None if through_output else member)
         if member not in self._reached:
             self._begin(member, through_output)
         if member.is_syncing and sum(bool(team.members) for team in self._teams.values()) == 1:
@@ -134,9 +133,11 @@ class _Supervisor:
         for shadow in self._active_shadows(team):
             shadow.exchange_ended(active)
 
-    def _forget_failed_pass(self) -> None:
+    def _forget_failed_pass(self, keeping: Member | None = None) -> None:
         if self._backward is not None and not self._backward.goes_on():
-            self._end_pass()
+            self._end_pass(keeping)
+            for member in self._members():  # it got further on some ranks than on others
+                member.forget_forwards()
 
     def _end_pass(self, keeping: Member | None = None) -> None:
         """`keeping`: the member whose newest gradient belongs to the next pass."""

@@ -9,6 +9,7 @@ from itertools import chain, count
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from ...reporting import Finding
 from . import roster
@@ -72,7 +73,7 @@ class Team:
             self._send_ahead(only_complete=True)
 
     def exchange(self, members: list[Member], *, has_joined: bool = False) -> list[int]:
-        """Average the gradients of every model that any rank's pass reached. Returns the ranks still at work."""
+        """Average the gradients of every model that any rank reached. Returns the ranks still at work."""
         channel = self.channel_for(members[0])
         self._send_ahead(only_complete=False, is_shadow=has_joined)
         notes, members = self._agree(members, has_joined)
@@ -154,11 +155,11 @@ class Team:
         spoiled = {slot for note in notes for slot in note.spoiled}.union(changed)
         in_flight = {slot for note in notes for slot in note.in_flight}
         for slot in dict.fromkeys(chain(self._expected, sorted(spoiled))):
-            if (member := self._member_at(slot)) is not None:
+            if (sender := self._member_at(slot)) is not None:
                 if slot in in_flight:
-                    member.reduction.catch_up(slot in spoiled)
+                    sender.reduction.catch_up(slot in spoiled)
                 if slot in spoiled:
-                    self._drop_buckets(member)
+                    self._drop_buckets(sender)
         for member, offers in agreement:
             self._findings += [(member, finding) for finding in roster.equalise(member, offers, channel)]
             if member.slot is None:
@@ -173,15 +174,15 @@ class Team:
         if has_lost_gradients:
             raise RuntimeError(
                 "ddpfix: another rank's backward pass failed, or its parameters changed, while this rank's "
-                "gradients were on their way. With gradient_as_bucket_view=True there is no copy to send again: "
-                "leave that keyword out."
+                "gradients were on their way. With gradient_as_bucket_view=True there is no copy to send "
+                "again: leave that keyword out."
             )
 
     def _check_presence(self, slots: Sequence[int], notes: list[Note]) -> None:
         for position, note in enumerate(notes):
             if not set(slots) <= set(note.present):
                 raise RuntimeError(
-                    f"ddpfix: rank {self.channel_for(self.members[0]).ranks[position]} has deleted or restored a "
+                    f"ddpfix: rank {dist.get_global_rank(self.group, position)} has deleted or restored a "
                     "model that another rank still trains. Do that on all ranks, or on none."
                 )
 

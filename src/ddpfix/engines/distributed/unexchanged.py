@@ -34,7 +34,7 @@ def warn_of_unexchanged_step(member: Member, optimizer: torch.optim.Optimizer) -
             UNEXCHANGED_STEP.finding(
                 common_module(names),
                 calling_line(),
-                problem=f"The optimizer stepped before {listed(names)} were exchanged. {UNEXCHANGED_STEP.why}",
+                problem=f"The step came before {listed(names)} were exchanged. {UNEXCHANGED_STEP.why}",
                 action="the step was not undone.",
                 parameters=names,
             )

@@ -1,7 +1,7 @@
 """How one rank uses a model's parameters, as far as stock DDP would care."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
-from ...compiling import uncompiled
 from ...reporting import Location, calling_line
-from ...torch_private.reducer import is_in_backward, without_subclass_dispatch
+from ...torch_private.reducer import is_in_backward
 from ...trees import tensors_in
+from .first_uses import FirstUses
 from .inventory import Inventory
 from .tripwires import Tripwires
 
@@ -47,8 +47,7 @@ class Observer:
         self._nested: set[str] = set()
         self._nested_line: Location | None = None
         self._bypass_line: Location | None = None
-        self._outside_lines: dict[str, Location] = {}
-        self._marked: list[nn.Parameter] = []
+        self._first_uses = FirstUses()
         self._layer_hooks = Tripwires()
         self._reached: list[tuple[frozenset[int], Location | None]] = []  # by each call, with its line
         self._shape_of_result = _CONTAINERS
@@ -69,9 +68,7 @@ class Observer:
 
     def stop_watching(self) -> None:
         self._layer_hooks.remove()
-        for parameter in self._marked:
-            _unmark(parameter)
-        self._marked = []
+        self._first_uses.stop()
 
     def call_began(self, root: nn.Module, is_forward: bool, study: bool) -> None:
         self.stop_watching()
@@ -98,8 +95,8 @@ class Observer:
         reached = frozenset(index for index, parameter in enumerate(parameters) if id(parameter) in leaves)
         self._reached.append((reached, calling_line()))
         for index, (name, parameter) in enumerate(zip(self._inventory.names, parameters, strict=True)):
-            if index not in reached and parameter.requires_grad and name not in self._outside_lines:
-                self._mark(name, parameter)
+            if index not in reached and parameter.requires_grad and name not in self._first_uses.lines:
+                self._first_uses.watch(name, parameter)
 
     def calls_summary(self) -> tuple[object, ...]:
         """Where this and the order of gradients are as before, so is the usage."""
@@ -139,7 +136,7 @@ class Observer:
 
     def _line_that_uses(self, index: int) -> Location | None:
         earlier_call = next((line for reached, line in self._reached if index in reached), None)
-        return self._outside_lines.get(self._inventory.names[index], earlier_call)
+        return self._first_uses.lines.get(self._inventory.names[index], earlier_call)
 
     def _trainable_names(self) -> set[str]:
         pairs = zip(self._inventory.names, self._inventory.parameters, strict=True)
@@ -170,45 +167,6 @@ class Observer:
     def _layer_called(self, args: object) -> None:
         if not torch.is_grad_enabled() and not is_in_backward():
             self._nested_line = calling_line()
-
-    def _mark(self, name: str, parameter: nn.Parameter) -> None:
-        if type(parameter) is nn.Parameter:
-            lines = self._outside_lines
-            _LISTENERS[id(parameter)] = lambda line: lines.__setitem__(name, line)
-            parameter.__class__ = _Marked
-            self._marked.append(parameter)
-
-
-_LISTENERS: dict[int, Callable[[Location], None]] = {}
-
-
-class _Marked(nn.Parameter):
-    """The class of a parameter that forward left out, until its first use or the backward pass.
-
-    Autograd does not record who used a tensor, and this is the only hook that one tensor can have.
-    """
-
-    @classmethod
-    @uncompiled
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with without_subclass_dispatch():
-            result = function(*args, **(kwargs or {}))
-            if any(tensor.grad_fn is not None for tensor in tensors_in(result)):
-                for tensor in list(tensors_in((args, kwargs))):
-                    if id(tensor) in _LISTENERS and (line := calling_line()):
-                        _LISTENERS[id(tensor)](line)
-                    _unmark(tensor)
-        return result
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        _unmark(self)
-        return self.__deepcopy__(memo)
-
-
-def _unmark(tensor: Any) -> None:
-    _LISTENERS.pop(id(tensor), None)
-    if isinstance(tensor, _Marked):
-        tensor.__class__ = nn.Parameter  # type: ignore[assignment]
 
 
 def _shape_of(result: Any) -> int:
