@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from ddpfix.rules import RULES
 
 import ddpfix
 from ddpfix.cli.findings_page import page
+from ddpfix.rules import RULES
 
 from ..conftest import has_real_gpus
 from .running import assert_one_message, ddpfix_command, needs_simulator

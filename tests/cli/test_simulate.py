@@ -61,7 +61,9 @@ def test_ddp_runs_under_torchrun_and_passes_on_the_status(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
-@pytest.mark.parametrize(("options", "status"), [([], 5), (["--ddp", "--gpus", "1"], 130)])
+@pytest.mark.parametrize(
+    ("options", "status"), [([], 5), pytest.param(["--ddp", "--gpus", "1"], 130, marks=pytest.mark.long)]
+)
 def test_ctrl_c_reaches_the_script(tmp_path, options, status):
     source = """
         import time

@@ -198,6 +198,7 @@ def test_caller_without_a_file_is_interrupted(how, tmp_path):
     assert [*tmp_path.glob("ddpfix-*")] == []
 
 
+@pytest.mark.long
 def test_step_that_fails_on_one_device_shows_its_own_traceback():
     with pytest.raises(RuntimeError, match="have to train on one device") as caught:
         ddpfix.verify(TwoLayers, lambda model, index, rank: model(features(0, 0, 4, 3)))
@@ -244,6 +245,26 @@ def test_build_that_ignores_the_seed_is_not_a_pass():
         return TwoLayers()
 
     assert not ddpfix.verify(build, plain_step)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fault", [1.0, 1.003])
+def test_model_that_magnifies_rounding_neither_fails_nor_hides_a_small_fault(fault):
+    class Net(nn.Sequential):
+        def __init__(self):
+            super().__init__()
+            for _ in range(6):
+                self.extend([nn.Linear(512, 512), nn.ReLU()])
+                nn.init.kaiming_normal_(self[-2].weight)
+
+        def forward(self, x):
+            return super().forward(x) * (fault if dist.is_initialized() else 1)
+
+    def step(model, index, rank):
+        model(torch.randn(255, 512).cuda()).mul(torch.randn(255, 512).cuda()).mean().backward()
+
+    verdict = ddpfix.verify(Net, step)
+    assert bool(verdict) == (fault == 1), str(verdict)
 
 
 @pytest.mark.long

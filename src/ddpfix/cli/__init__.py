@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
@@ -31,5 +32,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _COULD_NOT_RUN
+    except Exception:  # Python's own status would be 1, which means findings
+        traceback.print_exc()
+        show_error(CommandError("the error above was not foreseen, and is probably a bug in ddpfix."))
         return _COULD_NOT_RUN
     return status

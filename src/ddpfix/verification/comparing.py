@@ -14,13 +14,15 @@ from .job import Record
 from .verdict import Engine, Library, Outcome, Run
 
 _TOLERANCE = 2e-4
-_MOST_TOLERANCE = 0.05
 _EPSILONS_ALLOWED = 4
 # Multiples of what a nudge to the starting weights changes on one device.
 _SPREADS_ALLOWED = 2
 _RESIDUES_ALLOWED = 10
 # A tensor under this share of the whole may be zero in theory, as the gradient of attention's key bias is.
 _SMALL_SHARE = 0.01
+
+# A reference and a run that both began each step from the same weights. None if either failed.
+Anchored = tuple[Record, list[Record]] | None
 
 
 class _Gap(NamedTuple):
@@ -53,15 +55,13 @@ class Judge:
                 f"In this precision, a difference under {self._tolerance:.1%} counts as rounding."
             )
 
-    def judge(self, library: Library, engine: Engine, records: list[Record]) -> Run:
+    def judge(
+        self, library: Library, engine: Engine, records: list[Record], run_anchored: Callable[[], Anchored]
+    ) -> Run:
         def ended(outcome: Outcome, gap: _Gap, reason: str = "") -> Run:
             return Run(library, engine, outcome, gap.step, gap.parameter, f"{gap}{reason}")
 
-        gaps = [
-            gap
-            for gap in _gaps(self._reference, records)
-            if gap.share > self._tolerance and not self._is_residue(gap)
-        ]
+        gaps = self._beyond_tolerance(self._reference, records)
         if not gaps:
             return Run(library, engine, "same")
         if self._reference.draws_noise and engine == "DataParallel":
@@ -70,14 +70,15 @@ class Judge:
             )
         reach = self._reach_of_rounding()
         if beyond := [gap for gap in gaps if gap.share > reach or gap.share == math.inf]:
-            return ended("different", beyond[0])
-        if reach > _MOST_TOLERANCE:
-            return ended("inconclusive", gaps[0], ", but two runs on one device differ as much")
-        self.notes.append(
-            f"This model magnifies rounding on one device too, so under {engine} a difference "
-            f"under {reach:.2%} counts as rounding."
-        )
-        return Run(library, engine, "same")
+            return ended("different", next(gap for gap in gaps if gap.step == beyond[0].step))
+        # Rounding may have built up, or hide a small fault. With equal weights at every step it cannot.
+        if (anchored := run_anchored()) and not (gaps := self._beyond_tolerance(*anchored)):
+            return Run(library, engine, "same")
+        return ended("inconclusive", gaps[0], ", but two runs on one device can differ as much")
+
+    def _beyond_tolerance(self, reference: Record, records: list[Record]) -> list[_Gap]:
+        gaps = _gaps(reference, records)
+        return [gap for gap in gaps if gap.share > self._tolerance and not self._is_residue(gap)]
 
     @functools.cached_property
     def _nudged(self) -> dict[tuple[str, str], list[_Gap]]:

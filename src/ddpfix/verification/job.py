@@ -1,6 +1,7 @@
 """What the processes of one verification send each other."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from .fingerprints import Snapshot
@@ -27,6 +28,7 @@ class Task:
     engine: Engine
     home: Literal["cuda", "cpu"]  # the one device on which the user's code works as written
     nudged: bool = False  # start from weights a hair away, to see how far rounding alone can carry
+    anchors: Path | None = None  # a reference leaves each step's weights here, and other runs go on from them
 
     @property
     def is_distributed(self) -> bool:

@@ -7,12 +7,13 @@ import os
 import pickle
 import shutil
 import sys
+import tempfile
 from importlib import import_module
 from pathlib import Path
 from typing import get_args
 
 from ..simulator import why_unavailable
-from .comparing import Judge
+from .comparing import Anchored, Judge
 from .job import Failure, Job, Record, Task
 from .processes import CallerLeft, Processes
 from .verdict import Engine, Library, Run, Verdict
@@ -56,16 +57,27 @@ def _verdict(job: Job, folder: Path) -> Verdict:
             reference, functools.partial(_reference, processes, dataclasses.replace(task, nudged=True))
         )
         for library in get_args(Library):
-            result = processes.run(dataclasses.replace(task, library=library))
+            tried = dataclasses.replace(task, library=library)
+            result = processes.run(tried)
             if isinstance(result, Failure):
                 run = Run(library, engine, result.outcome, result.step, None, result.detail, result.traceback)
             else:
-                run = judge.judge(library, engine, result)
+                run = judge.judge(
+                    library, engine, result, functools.partial(_anchored, processes, tried, folder)
+                )
                 notes += result[0].warnings
             runs.append(run)
         notes += judge.notes
     runs.sort(key=lambda run: run.library != "stock")
     return Verdict(first.model, job.gpus, job.simulated, tuple(runs), tuple(dict.fromkeys(notes)))
+
+
+def _anchored(processes: Processes, task: Task, folder: Path) -> Anchored:
+    with tempfile.TemporaryDirectory(dir=folder) as anchors:
+        task = dataclasses.replace(task, anchors=Path(anchors))
+        reference = _reference(processes, dataclasses.replace(task, library="reference"))
+        result = processes.run(task)
+    return None if isinstance(result, Failure) else (reference, result)
 
 
 def _preload(processes: Processes, modules: tuple[str, ...]) -> None:

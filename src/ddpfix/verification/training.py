@@ -7,6 +7,7 @@ import pickle
 import random
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,6 +61,8 @@ def train(job: Job, task: Task, rank: int, meeting_place: str, begin: Callable[[
         else:
             run_step(index, rank)
         _update(model, optimizer, record, is_reference=task.library == "reference")
+        if task.anchors is not None:
+            _anchor(model, task.anchors / str(index), is_reference=task.library == "reference")
     return _completed(record, model, task)
 
 
@@ -130,6 +133,15 @@ def _update(
     optimizer.param_groups[0]["lr"] = _RATE / max(1.0, size)
     optimizer.step()
     record.weights.append({name: fingerprint(value) for name, value in model.named_parameters()})
+
+
+def _anchor(model: nn.Module, file: Path, *, is_reference: bool) -> None:
+    weights = {name: p.detach() for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
+    if is_reference:
+        torch.save({name: weight.cpu() for name, weight in weights.items()}, file)
+    else:
+        for name, weight in torch.load(file, weights_only=True).items():
+            weights[name].copy_(weight)
 
 
 def _completed(record: Record, model: nn.Module, task: Task) -> Record:
