@@ -129,7 +129,8 @@ class Session:
             if len(gpus) > 1 and is_forward:
                 whole = partial(with_inputs_on, gpus[0], run)
                 run = partial(self._parallel.call, model, name, whole, gpus, is_compiled)
-            elif len(gpus) > 1 and name != "generate":  # a method runs whole, but its calls to forward split
+            elif len(gpus) > 1 and name != "generate":
+                self.journal.note(f"{name}() runs on the first GPU. Only its calls to forward are split.")
                 return partial(with_inputs_on, gpus[0], run), False
         self._thread.is_inside = True
         return run, True

@@ -178,6 +178,19 @@ def test_captures_hold_in_checkpoint_recomputation(reentrant):
     split_right(Model, two_forwards_and_two_backwards)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_scripted_child():
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.second = torch.jit.script(nn.Sequential(self.second, nn.BatchNorm1d(8).eval()))
+
+        def forward(self, x):
+            return super().forward(x.to(next(self.parameters()).dtype))
+
+    split_right(Model)
+
+
 def test_code_without_source():
     def build():
         space = {"nn": nn, "layer": nn.Linear(8, 8)}

@@ -391,3 +391,8 @@ def test_data_parallel_gives_the_gradients_of_one_gpu(batch_device):
     whole = torch.autograd.grad(model(batch.to(FIRST))[..., 0].sum(), sources)
     split = torch.autograd.grad(nn.DataParallel(model, [0, 1])(batch)[..., 0].sum(), sources)
     torch.testing.assert_close(split, whole, atol=1e-4, rtol=1e-4)
+
+
+def test_histc_takes_integers(two_gpus):
+    counts = torch.histc(torch.tensor([0, 1, 1], device="cuda:1"), bins=2, min=0, max=1)
+    assert (counts.tolist(), counts.dtype, counts.device.index) == ([1, 2], torch.int64, 1)

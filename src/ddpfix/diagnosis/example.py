@@ -18,7 +18,7 @@ from ..engines.parallel.trial import Trial
 from ..options import Options
 from ..patching import Patcher
 from ..random_state import RandomState
-from ..replicas.throwaway import throwaway_of
+from ..replicas.building import throwaway_of
 from ..reporting import Journal
 from ..torch_private.modules import IS_REPLICA, is_lazy
 from ..trees import map_tensors, tensors_in

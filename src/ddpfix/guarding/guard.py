@@ -20,6 +20,7 @@ from .operands import (
 from .recomputation import hold_during_recomputation
 
 _CPU = torch.device("cpu")
+_SAME_ON_EVERY_DEVICE = frozenset({"dtype", "ndim", "requires_grad", "shape"})
 _NEED_THE_CPU = frozenset({"__array__", "numpy"})
 
 # Told what was astray (a tensor, or a hard-coded device) and where. It answers whether to repair it.
@@ -54,6 +55,8 @@ class Guard(TorchFunctionMode):
         if torch.compiler.is_compiling():  # a graph break at each operation would undo the compiler's work
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
+        if name == "__get__" and getattr(func.__self__, "__name__", "") in _SAME_ON_EVERY_DEVICE:
+            return func(*args, **kwargs)
         operands = operands_of(args, kwargs)
         if self._substitutes and any(id(each) in self._substitutes for each in operands):
             args, kwargs = with_operands(self._substitute, args, kwargs)

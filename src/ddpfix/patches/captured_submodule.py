@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from torch import nn
+
 from ..inspection.edges import Key
 from ..inspection.kinds import Kind
 from ..inspection.survey import Survey
@@ -35,8 +37,14 @@ def detect(survey: Survey) -> Iterator[Finding]:
         for key, child in node.edges.items():
             if survey.nodes[child].is_registered and key[0] != "child":
                 keys = [*(survey.nodes[step].key for step in survey.ancestry(index)), key]
-                if all(map(survey.is_used, keys)):
+                if all(map(survey.is_used, keys)) and not _is_torchs_own(survey.objects[index]):
                     yield _captured(survey, index, child, keys)
+
+
+def _is_torchs_own(holder: object) -> bool:
+    """A lazy layer's hook, which is gone after the first call."""
+    code = getattr(getattr(holder, "__func__", None), "__code__", None)
+    return code is not None and code.co_filename == nn.modules.lazy.__file__
 
 
 def _captured(survey: Survey, index: int, child: int, keys: list[Key]) -> Finding:

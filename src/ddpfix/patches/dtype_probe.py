@@ -10,7 +10,7 @@ from ..inspection.bytecode import decoded, names_in
 from ..inspection.survey import Survey
 from ..replicas.replica import Replica
 from ..reporting import Finding, Location, Rule
-from ..torch_private.modules import FORMER_PARAMETERS, is_lazy, mark_as_parameter, parameters_of
+from ..torch_private.modules import FORMER_PARAMETERS, IS_REPLICA, is_lazy, mark_as_parameter, parameters_of
 from .patch import Patch
 
 RULE = Rule(
@@ -64,7 +64,8 @@ def repair(replica: Replica) -> None:
                 # Under no_grad torch detaches the copies, and a probe may filter on this.
                 if parameter.requires_grad and not tensor.requires_grad and not tensor.is_inference():
                     tensor.requires_grad_()
-        held["_parameters"] = table
+        # Code that knows stock replicas would look for the weights among the plain attributes.
+        held.update({"_parameters": table, IS_REPLICA: False})
 
 
 class _Observed(dict[str, Any]):

@@ -1,5 +1,6 @@
 """Forward writes on a replica, which is thrown away."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import chain
 
@@ -16,7 +17,6 @@ from ..torch_private.modules import (
     HOOK_OPTION_TABLES,
     STATISTICS_LAYER,
     buffers_of,
-    children_of,
     is_lazy,
     parameters_of,
 )
@@ -57,16 +57,16 @@ def repair(replica: Replica) -> None:
     for path, original, copy in replica.modules:
         held = vars(copy)
         for table in (*FORWARD_HOOK_TABLES, *HOOK_OPTION_TABLES):
-            held[table] = held[table].copy()
+            held[table] = held[table].copy() if held[table] else OrderedDict()
         if isinstance(original, STATISTICS_LAYER):
             continue  # the first replica's statistics are the model's, as under stock DataParallel
         for name, tensor in chain(parameters_of(original).items(), buffers_of(original).items()):
-            if tensor is None or is_lazy(tensor) or id(tensor) in watched:
+            if tensor is None or id(tensor) in watched or (replica.written is None and is_lazy(tensor)):
                 continue
             label = f"{path}.{name}" if path else name
             is_compared = replica.written is None or label in replica.written or name in compared_names
-            is_shared = replica.written is not None and tensor.device == replica.device
-            if is_shared and (is_compared or not isinstance(tensor, nn.Parameter)):
+            may_be_written = is_compared or type(tensor) is not nn.Parameter
+            if may_be_written and replica.written is not None and tensor.device == replica.device:
                 private[id(tensor)] = replica.copies[id(tensor)].clone()
             watched[id(tensor)] = label, tensor, is_compared
     replica.replace_tensors(private)
@@ -79,13 +79,8 @@ def repair(replica: Replica) -> None:
 def watch_modules(replica: Replica) -> None:
     """The last step before forward, so that the repairs themselves do not count as writes."""
     watch = replica.watch
-    watch.originals.update((id(copy), replica.originals[key]) for key, copy in replica.copies.items())
-    for path, original, copy in replica.modules:
-        for table_of in (vars, parameters_of, buffers_of, children_of):
-            watch.add_holder(path, table_of(original), table_of(copy))
-        for table in FORWARD_HOOK_TABLES:
-            if id(vars(copy)[table]) not in watch.originals:
-                watch.add_holder(f"{path}.{table}", vars(original)[table], vars(copy)[table])
+    watch.originals.update(zip(map(id, replica.copies.values()), replica.originals.values(), strict=True))
+    watch.add_modules(replica.modules)
 
 
 PATCH = Patch(RULE, detect, repair)

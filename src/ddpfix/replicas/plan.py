@@ -1,7 +1,7 @@
 """Which objects each replica needs its own copy of. Made once, and replayed while it is true."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from torch import nn
@@ -27,6 +27,9 @@ class Plan:
         self.assigned_globals = _assigned_globals(survey)
         self.copied = _leading_to(self.nodes, self._seeds(survey))
         self.labels = {index: _label(survey, index) for index in self.copied}
+        # A registered module is torch's to copy. It needs more only where it holds something else.
+        self.copied = [index for index in self.copied if not self._is_plain_module(index, self.labels)]
+        self.redirected = frozenset(self.labels)
         modules = {index for index, node in enumerate(self.nodes) if node.kind is Kind.MODULE}
         self.has_cycles = any(
             child in modules and key[0] != "child" for node in self.nodes for key, child in node.edges.items()
@@ -57,6 +60,12 @@ class Plan:
                 elif objects[child] is not edges[key]:
                     return None
         return objects if len(set(map(id, objects))) == len(objects) else None
+
+    def _is_plain_module(self, index: int, copied: Container[int]) -> bool:
+        node = self.nodes[index]
+        return node.parent < 0 and not any(
+            key[0] != "child" and child in copied for key, child in node.edges.items()
+        )
 
     def _seeds(self, survey: Survey) -> set[int]:
         seeds = set()

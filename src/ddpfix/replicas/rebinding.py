@@ -24,7 +24,7 @@ class Rebinding:
     def __init__(self, replica: Replica, shadows: Shadows) -> None:
         self._replica, self._shadows = replica, shadows
         self._nodes, self._objects = replica.plan.nodes, replica.objects
-        self._wanted = set(replica.plan.copied)
+        self._wanted = replica.plan.redirected
         self._made: dict[int, Any] = {}
         self._namespaces: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
 

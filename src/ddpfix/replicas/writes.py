@@ -4,14 +4,18 @@ import enum
 from collections import UserList, deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from operator import is_
+from itertools import chain
+from operator import is_, itemgetter
 from types import CellType
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from ..inspection.edges import attributes_of, contents_of
-from ..torch_private.modules import RNN_CACHES, version_of
+from ..torch_private.modules import FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, version_of
+
+_module_tables = itemgetter("_modules", *TENSOR_TABLES, *FORWARD_HOOK_TABLES)
 
 
 class Special(enum.Enum):
@@ -90,11 +94,30 @@ class _Tensor(NamedTuple):
 class Watch:
     originals: dict[int, Any] = field(default_factory=dict)  # by the id of the copy
     kept: list[Any] = field(default_factory=list)
+    _modules: list[tuple[str, nn.Module, nn.Module]] = field(default_factory=list)
+    _tables: list[dict[Any, Any]] = field(default_factory=list)
+    _tables_before: list[dict[Any, Any]] = field(default_factory=list)
     _holders: list[_Holder] = field(default_factory=list)
     _tensors: list[_Tensor] = field(default_factory=list)
 
     def add_holder(self, label: str, original: Any, copy: Any) -> None:
         self._holders.append(_Holder(label, original, copy, _contents(copy)))
+
+    def add_modules(self, modules: list[tuple[str, nn.Module, nn.Module]]) -> None:
+        """Their attributes and tables are many and rarely written, so they are compared all at once."""
+        self._modules = modules
+        self._tables = [table for _, _, copy in modules for table in _tables_of(copy)]
+        self._tables_before = list(map(dict.copy, self._tables))
+
+    def _written_tables(self) -> Iterator[_Holder]:
+        now, before = self._tables, self._tables_before
+        values = (chain.from_iterable(map(dict.values, tables)) for tables in (now, before))
+        if list(map(len, now)) == list(map(len, before)) and all(map(is_, *values)):
+            return
+        originals = ((path, table) for path, module, _ in self._modules for table in _tables_of(module))
+        for (path, original), copy, snapshot in zip(originals, now, before, strict=True):
+            if id(copy) not in self.originals:  # else it was rebound, and is a holder of its own
+                yield _Holder(path, original, copy, snapshot)
 
     def add_samples(self, label: str, original: list[Any], chunk: list[Any]) -> None:
         self._holders.append(_Holder(label, original, chunk, list(chunk), is_chunk=True))
@@ -109,7 +132,7 @@ class Watch:
         self._tensors.append(_Tensor(label, original, copy, version_of(copy), _storage(copy), baseline))
 
     def writes(self) -> Iterator[Write]:
-        for holder in self._holders:
+        for holder in chain(self._written_tables(), self._holders):
             for key, value, old in _changes(holder.before, _contents(holder.copy, is_final=True)):
                 if holder.is_chunk:  # the other chunks are not in it
                     yield Write(holder.label, holder.original, Special.CONTENTS, holder.copy, holder.before)
@@ -119,6 +142,10 @@ class Watch:
             is_written = version_of(copy) != version or _storage(copy) != storage
             if is_written or (baseline is not None and not _has_same_values(copy, baseline)):
                 yield Write(label, original, Special.VALUES, copy, original if baseline is None else baseline)
+
+
+def _tables_of(module: nn.Module) -> tuple[dict[Any, Any], ...]:
+    return vars(module), *_module_tables(vars(module))
 
 
 def _contents(holder: Any, is_final: bool = False) -> Any:

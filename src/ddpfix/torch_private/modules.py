@@ -1,10 +1,12 @@
 """The private names of `nn.Module`, of replicas and of autograd that the wrapper and the patches use."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import _symbolic_trace
+from torch.nn.parallel.replicate import _broadcast_coalesced_reshape
 from torch.overrides import TorchFunctionMode
 
 TENSOR_TABLES = ("_parameters", "_buffers")
@@ -37,6 +39,12 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def broadcast(tensors: list[torch.Tensor], devices: Sequence[torch.device], *, detach: bool) -> list[Any]:
+    """The tensors' copies on each GPU, through torch's own Broadcast."""
+    copies = _broadcast_coalesced_reshape(tensors, [device.index for device in devices], detach)
+    return copies or [[] for _ in devices]
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:

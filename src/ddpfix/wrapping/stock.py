@@ -1,4 +1,4 @@
-"""Looks through torch's own wrappers."""
+"""Looks through the wrappers of torch and of Lightning Fabric."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,14 +8,24 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..torch_private.modules import COMPILED_CHILD, children_of, is_compiled_wrapper
 
+_FABRIC_CHILD = "_forward_module"
+
 
 def inside_wrappers(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
     """The user's own model, and the DDP around it if there is one."""
     ddp = None
-    while isinstance(model, nn.DataParallel | DistributedDataParallel) or is_compiled_wrapper(model):
+    while (name := _wrapped_child(model)) is not None:
         ddp = model if isinstance(model, DistributedDataParallel) else ddp
-        model = children_of(model)[COMPILED_CHILD if is_compiled_wrapper(model) else "module"]
+        model = children_of(model)[name]
     return model, ddp
+
+
+def _wrapped_child(model: nn.Module) -> str | None:
+    if isinstance(model, nn.DataParallel | DistributedDataParallel):
+        return "module"
+    if type(model).__module__.endswith("fabric.wrappers") and _FABRIC_CHILD in children_of(model):
+        return _FABRIC_CHILD
+    return COMPILED_CHILD if is_compiled_wrapper(model) else None
 
 
 @contextmanager

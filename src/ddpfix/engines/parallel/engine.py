@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import replicate
 
 from ...compiling import uncompiled
 from ...obstacles import find_obstacle
 from ...options import Options
 from ...patching import Patcher
+from ...replicas.building import replicas_of
 from ...replicas.plan import Plan
 from ...replicas.writes import Special
 from ...reporting import Journal
@@ -187,7 +187,7 @@ class _SplitCall:
         is_guarded = is_watched or patcher.needs_guard(self._model, "forward", is_replicated=True)
         jobs = []
         with making_replicas():
-            roots = replicate(self._model, list(devices))
+            roots = replicas_of(self._model, devices)
             keep_unused_gradients_none(roots[0], len(roots))
             for index, (root, device) in enumerate(zip(roots, devices, strict=True)):
                 replica = patcher.replica(

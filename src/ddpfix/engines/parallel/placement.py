@@ -19,6 +19,7 @@ from ..moving import device_of, move_model
 class Placement:
     def __init__(self, options: Options, journal: Journal) -> None:
         self._options, self._journal = options, journal
+        self._promised, self._has_had_gpus = journal.devices, False
 
     def may_split(self) -> bool:
         strategy = self._options.strategy
@@ -32,7 +33,8 @@ class Placement:
             move_model(model, torch.device("cuda", options.device_ids[0]))
         elif options.strategy in ("dp", "ddp") and home and home.type == "cpu" and torch.cuda.is_available():
             move_model(model, torch.device("cuda", torch.cuda.current_device()))
-        self._describe(self._gpus(device_of(model)))
+        if not self._is_left_to_a_framework(model):
+            self._describe(self._gpus(device_of(model)))
 
     def gpus_for(self, model: nn.Module, arguments: Any) -> list[torch.device]:
         """A model on the CPU follows its inputs."""
@@ -46,12 +48,16 @@ class Placement:
             elif find_obstacle(model) is None:
                 move_model(model, home)
         gpus = self._gpus(home)
-        if len(gpus) > 1:
-            is_told = options.strategy == "dp" or options.device_ids
-            if is_transformed() or (not is_told and frameworks.chose_one_device(model)):
-                gpus = gpus[:1]
-        self._describe(gpus)
+        if len(gpus) > 1 and (is_transformed() or self._is_left_to_a_framework(model)):
+            gpus = gpus[:1]
+        if not self._has_had_gpus and self._journal.devices == self._promised:
+            self._describe(gpus)
+        self._has_had_gpus |= len(gpus) > 1
         return gpus
+
+    def _is_left_to_a_framework(self, model: nn.Module) -> bool:
+        is_told = self._options.strategy == "dp" or self._options.device_ids
+        return not is_told and frameworks.chose_one_device(model)
 
     def _gpus(self, home: torch.device | None) -> list[torch.device]:
         if home is None or home.type != "cuda":
@@ -60,8 +66,8 @@ class Placement:
         return [home, *(torch.device("cuda", index) for index in indices if index != home.index)]
 
     def _describe(self, gpus: list[torch.device]) -> None:
-        if len(gpus) > 1:
-            self._journal.engine, self._journal.devices = "DataParallel", f"{len(gpus)} GPUs"
+        self._promised = self._journal.devices = f"{len(gpus)} GPUs" if len(gpus) > 1 else "one device"
+        self._journal.engine = "DataParallel" if len(gpus) > 1 else "none"
 
     def _mention_idle_gpus(self, model: nn.Module) -> None:
         is_ours_to_say = self.may_split() and not frameworks.chose_one_device(model)

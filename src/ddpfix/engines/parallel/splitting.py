@@ -152,6 +152,13 @@ class Split:
                 for path, shape in shapes.items()
             }
             yield {path: dim for path, dim in dims.items() if dim is not None or path in guessed}
+        # The state of an RNN is (layers, batch, features), even beside batch-first input.
+        if states := {
+            path: 1
+            for path, shape in shapes.items()
+            if path != guessed[0] and len(shape) > 2 and shape[1] == self.batch
+        }:
+            yield states
         if len(self.divided) > 1:
             yield from ({path: None} for path in reversed(self.divided))
 

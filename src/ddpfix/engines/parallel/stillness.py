@@ -49,7 +49,10 @@ class Still(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if name in _DROPOUTS:
-            return args[0] if args else kwargs["input"]
+            values = args[0] if args else kwargs["input"]
+            # A weight that was dropped out is no longer a Parameter, and code relies on that.
+            is_new = isinstance(values, nn.Parameter) and kwargs.get("training") and kwargs.get("p")
+            return values.view_as(values) if is_new else values
         if name == "backward":
             raise NotForReplicas("forward calls backward()")
         if name == "retain_grad" or (name == "register_hook" and keeps_what_it_sees(args[1])):

@@ -11,8 +11,8 @@ from torch import nn
 from ...inspection.kinds import is_library_class
 from ...patching import Patcher
 from ...random_state import RandomState
+from ...replicas.building import throwaway_of
 from ...replicas.plan import Plan
-from ...replicas.throwaway import stand_ins_for_zeros, throwaway_of
 from ...replicas.writes import Special
 from ...reporting import Finding, Location
 from ...reporting.locations import line_of
@@ -69,7 +69,7 @@ class Trial:
         self._ends: list[RandomState] = []
         self._still = Still()
         self._keeps_activations = False
-        self._stand_ins = dict(stand_ins_for_zeros(self._model))
+        self._stand_ins = dict(_stand_ins_for_zeros(self._model))
 
     def decide(self, split: Split) -> Decision:
         try:
@@ -184,6 +184,14 @@ def _no_activations() -> Any:
         raise RuntimeError("the trial kept no activations")
 
     return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, unpack)
+
+
+def _stand_ins_for_zeros(model: nn.Module) -> Iterator[tuple[int, torch.Tensor]]:
+    """A layer that starts at zero would hide what feeds it, and any split would pass."""
+    for count, weight in enumerate(model.parameters(), 1):
+        if weight.requires_grad and weight.is_floating_point() and not weight.any():
+            steps = torch.arange(weight.numel(), device=weight.device) % 1009 + count
+            yield id(weight), (0.1 * steps.square().float().sin()).reshape(weight.shape).to(weight.dtype)
 
 
 def _module_with_gradient_hook(model: nn.Module) -> str | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import attributes, factories, foreach, hooks, indexing, losses, moves, sync_batch_norm
+from . import attributes, factories, foreach, hooks, indexing, integers, losses, moves, sync_batch_norm
 from .operation import Operation
 from .signature import Handler, pass_through
 
@@ -12,6 +12,7 @@ _BY_NAME: dict[str, Handler] = {
     **attributes.HANDLERS,
     **factories.HANDLERS,
     **indexing.HANDLERS,
+    **integers.HANDLERS,
     **losses.HANDLERS,
     **moves.HANDLERS,
     **sync_batch_norm.HANDLERS,

@@ -16,7 +16,7 @@ from ..patching import Patches
 from ..tags import place_of, tag, tensors_in
 
 _COLLECTIVES = """
-    allreduce allreduce_coalesced broadcast reduce allgather allgather_coalesced gather scatter reduce_scatter
+    allreduce_coalesced broadcast reduce allgather allgather_coalesced gather scatter reduce_scatter
     alltoall alltoall_base all_to_all_single all_gather_single_coalesced reduce_scatter_single_coalesced
 """
 _POINT_TO_POINT = "send recv recv_anysource"
@@ -86,6 +86,23 @@ def _collective(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
     return original(group, *args, **kwargs)
 
 
+def _all_reduce(original: Any, group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """NCCL averages integers too, and gloo does not."""
+    options = args[0] if args else kwargs.get("opts")
+    is_average = isinstance(options, dist.AllreduceOptions) and options.reduceOp == dist.ReduceOp.AVG
+    if (
+        group not in _groups
+        or not is_average
+        or any(each.is_floating_point() or each.is_complex() for each in tensors)
+    ):
+        return _collective(original, group, tensors, *args, **kwargs)
+    work = _collective(original, group, tensors, dist.AllreduceOptions())
+    work.wait()
+    for each in tensors:
+        each.div_(group.size(), rounding_mode="trunc")
+    return work
+
+
 def _point_to_point(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
     _check_tensors(group, (*args, *kwargs.values()), connect=False)
     return original(group, *args, **kwargs)
@@ -148,6 +165,7 @@ def install(patches: Patches) -> None:
         (_COLLECTIVES, _collective),
         (_POINT_TO_POINT, _point_to_point),
         (_FLAT_COLLECTIVES, _flat_collective),
+        ("allreduce", _all_reduce),
         ("barrier", _barrier),
     ):
         for name in names.split():
