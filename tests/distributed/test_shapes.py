@@ -254,7 +254,7 @@ def test_weights_are_broadcast_before_the_first_forward(entry, group):
 
 def test_a_group_made_by_hand_after_prepare_is_found_from_a_child(tmp_path):
     def run(rank, file):
-        model = ddpfix.prepare(seeded(lambda: nn.Sequential(stack()), rank))
+        model = ddpfix.prepare(seeded(lambda: nn.Sequential(stack())))
         dist.init_process_group("gloo", init_method=f"file://{file}", rank=rank, world_size=2)
         return train(model[0], rank)
 
@@ -263,6 +263,19 @@ def test_a_group_made_by_hand_after_prepare_is_found_from_a_child(tmp_path):
     )
     for weights in run_ranks(run, tmp_path / "store", env=no_launcher):
         assert_same_weights(weights, one_device(seeded(stack), range(2)))
+
+
+def test_a_cast_does_not_cut_bucket_views_off():
+    def run(rank):
+        model = ddpfix.prepare(seeded(stack), gradient_as_bucket_view=True)
+        train(model, rank, steps=2)
+        return train(model.double().float(), rank, steps=2)
+
+    reference = seeded(stack)
+    one_device(reference, range(2), steps=2)
+    expected = one_device(reference, range(2), steps=2)
+    for weights in run_ranks(run):
+        assert_same_weights(weights, expected)
 
 
 def test_lazy_layers_start_from_the_same_weights():

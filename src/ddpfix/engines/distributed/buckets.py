@@ -84,6 +84,18 @@ class _LooseBuckets(Buckets):
         finally:
             for parameter in frozen:
                 parameter.requires_grad = False
+        self._hide_views()
+
+    def finish(self, unwanted: Collection[int]) -> None:
+        super().finish(unwanted)
+        self._hide_views()
+
+    def _hide_views(self) -> None:
+        """A cast sets `grad.data`. On the reducer's own view, that would cut it off from its bucket."""
+        for members in self._members if self._as_views else ():
+            for parameter in members:
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.detach()
 
     def _feed(self, bucket: int) -> None:
         _densify(self._members[bucket])

@@ -126,17 +126,13 @@ class DistributedEngine(WrapperInterface):
         on_gradient = uncompiled(_weakly(self._gradient_came))
         for parameter in model.parameters():
             self._driver.gradient_tripwires.on_gradient(parameter, on_gradient)
-        if self._driver.has_ranks() or launcher.may_get_ranks():
+        if self._driver.has_ranks():
             children = [module for module in model.modules() if module is not model]
             self._driver.child_tripwires.on_calls(children, _weakly(self._child_called))
 
     def _child_called(self, args: tuple[Any, ...]) -> None:
         driver, model = self._driver, self._driver.model()
-        if model is None or self._follows_wrapper(((), {})):
-            return
-        if not driver.has_ranks():
-            if self._would_train(model):
-                driver.child_tripwires.remove()
+        if model is None or self._follows_wrapper(((), {})) or not driver.has_ranks():
             return
         if driver.placement.would_move(model, (args, {})) and not driver.is_obstructed():
             driver.placement.follow_inputs(model, (args, {}))

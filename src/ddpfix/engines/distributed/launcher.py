@@ -1,7 +1,6 @@
 """What a launcher such as torchrun says about this process, and the group that it describes."""
 
 import atexit
-import multiprocessing
 import os
 import sys
 from typing import Any
@@ -35,11 +34,6 @@ def has_several_ranks() -> bool:
         0,
         0,
     )
-
-
-def may_get_ranks() -> bool:
-    """A child of `mp.spawn` may call `init_process_group` after `prepare`."""
-    return multiprocessing.parent_process() is not None
 
 
 def description(group: Any, device: torch.device | None) -> str:

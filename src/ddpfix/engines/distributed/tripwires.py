@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from ...compiling import uncompiled
+from ...torch_private.modules import IS_REPLICA
 from ...torch_private.reducer import pre_hook_table
 
 
@@ -20,7 +21,8 @@ class _CallHook:
 
     @uncompiled
     def __call__(self, module: nn.Module, args: Any) -> None:
-        self.listener(args)
+        if IS_REPLICA not in vars(module):  # DataParallel's replicas inherit hooks
+            self.listener(args)
 
 
 class Tripwires:
