@@ -1,0 +1,86 @@
+"""The four ways to train on two simulated GPUs, each in processes of its own."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ddpfix
+
+from .processes import Failure, in_processes
+from .training import Recipe, Run, train
+
+LIMIT = 120  # seconds, after which a run has hung
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    ranks: int
+    wrap: Callable[[nn.Module], nn.Module]
+
+    @property
+    def is_ours(self) -> bool:
+        return self.wrap is ddpfix.prepare
+
+
+COLUMNS = (
+    Column("ddpfix, one process", 1, ddpfix.prepare),
+    Column("ddpfix, two ranks", 2, ddpfix.prepare),
+    Column("stock DataParallel", 1, nn.DataParallel),
+    Column("stock DDP", 2, nn.parallel.DistributedDataParallel),
+)
+
+
+@dataclass(frozen=True)
+class Trained:
+    run: Run
+    findings: tuple[ddpfix.Finding, ...]
+
+
+def train_column(column: Column, recipe: Recipe) -> list[Trained | Failure]:
+    with tempfile.TemporaryDirectory() as folder:
+        return in_processes(lambda rank: _train_rank(column, recipe, rank, folder), column.ranks, LIMIT)
+
+
+def train_on_one_gpu(recipe: Recipe, ranks: int) -> Run | Failure:
+    """The reference for a model that draws noise, since a GPU's numbers are not the CPU's."""
+
+    def run(_: int) -> Run:
+        with ddpfix.simulate(gpus=1):
+            return train(recipe, "cuda", range(ranks))
+
+    return in_processes(run, 1, LIMIT)[0]
+
+
+def _train_rank(column: Column, recipe: Recipe, rank: int, folder: str) -> Trained:
+    wrapped = []
+
+    def wrap(model: nn.Module) -> nn.Module:
+        if column.ranks > 1:  # only now, since builders that save a model do so on the first rank alone
+            _join_group(rank, column.ranks, folder)
+        wrapped.append(column.wrap(model))
+        return wrapped[0]
+
+    with ddpfix.simulate(gpus=2):
+        torch.cuda.set_device(rank)
+        run = train(recipe, "cuda", [rank], wrap)
+        return Trained(run, ddpfix.report(wrapped[0]).findings if column.is_ours else ())
+
+
+def _join_group(rank: int, ranks: int, folder: str) -> None:
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(ranks),
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    )
+    dist.init_process_group(
+        "nccl", f"file://{folder}/store", timedelta(seconds=LIMIT / 2), world_size=ranks, rank=rank
+    )

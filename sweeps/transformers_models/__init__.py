@@ -1,0 +1,1 @@
+"""The architectures of transformers, at toy size."""
