@@ -305,6 +305,21 @@ def test_two_prepared_models_that_share_a_weight():
         assert_same_weights(weights, reference)
 
 
+def test_a_backbone_outlives_the_prepared_model_that_first_held_it():
+    def run(rank, wrap, fit):
+        backbone = seeded(stack)
+        pretraining = wrap(nn.Sequential(backbone, stack()))
+        fit(pretraining, rank, steps=2)
+        tuning = wrap(nn.Sequential(backbone, stack()))
+        fit(tuning, rank, steps=2)
+        del pretraining
+        return fit(tuning, rank, steps=2)
+
+    expected = run(range(2), lambda model: model, one_device)
+    for weights in run_ranks(run, ddpfix.prepare, train):
+        assert_same_weights(weights, expected)
+
+
 def test_an_unused_parameter_that_is_dropped_from_the_buckets_can_return():
     class Net(TwoLayers):
         calls = 0

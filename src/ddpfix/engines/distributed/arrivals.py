@@ -39,6 +39,7 @@ class Arrivals:
     def forget_earlier_passes(self) -> None:
         """From `ring`: keep only the gradient that has just arrived."""
         del self.log[:-1]
+        self._task = private.task_id_reader()()
         self._task_starts[:] = [(0, self._task)]
 
     def nested(self) -> frozenset[int]:

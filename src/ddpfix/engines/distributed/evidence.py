@@ -1,13 +1,15 @@
 """Turns what the ranks saw into findings, and into the keywords that stock DDP would need."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
 from ...reporting import Journal, Location, Rule
 from . import rules
+from .buffers import NO_BUFFERS
 from .keywords import without_buffer_sync
+from .status import Status
 from .usage import Usage
 from .wording import counted, listed, ranks_phrase
 
@@ -115,11 +117,18 @@ class Evidence:
         if len(self._patterns) < 2:
             self._patterns.add((usage.skipped, usage.repeated))
 
-    def record_model_left_out(self) -> None:
-        self._is_left_out = True
-
-    def record_buffers_out_of_step(self, ranks: Collection[int], step: int) -> None:
-        self._buffers.add([_NO_PARAMETER], ranks, step)
+    def record_exchange(self, statuses: Mapping[int, Status], names: Sequence[str], step: int) -> None:
+        first_rank, first = next(iter(statuses.items()))
+        by_usage: dict[Usage, list[int]] = {}
+        for rank, status in statuses.items():
+            if status.usage is not None:
+                by_usage.setdefault(status.usage, []).append(rank)
+            self._is_left_out |= not status.took_part
+            has_other_calls = status.buffers != NO_BUFFERS and status.calls != first.calls
+            if status.buffers != first.buffers or has_other_calls:
+                self._buffers.add([_NO_PARAMETER], [first_rank, rank], step)
+        for usage, ranks in by_usage.items():
+            self.record(usage, names, ranks, step)
 
     def publish(self, journal: Journal) -> None:
         verdict = self._advice(), self._is_repeated

@@ -32,8 +32,10 @@ class Inventory:
     """The parameters at one moment, sorted by name: ranks may register them in different orders."""
 
     def __init__(self, root: nn.Module, taken: Collection[int] = ()) -> None:
-        """`taken`: the ids of parameters that another prepared model exchanges."""
+        """`taken`: the ids of parameters that another prepared model exchanges, kept up to date."""
         ignored = ignored_names(root)
+        self._taken = taken
+        self._borrowed = [parameter for parameter in root.parameters() if id(parameter) in taken]
         named = {
             name: parameter
             for name, parameter in root.named_parameters()
@@ -52,7 +54,7 @@ class Inventory:
 
     def has_newcomers(self, root: nn.Module) -> bool:
         """Whether a parameter was added or replaced. Stand-ins that `functional_call` puts in are not."""
-        return self._has_materialised() or any(
+        return self._has_become_ours() or any(
             id(slot) not in self._weights and _is_weight(slot) for slot in self._changed_slots(root) or ()
         )
 
@@ -60,15 +62,16 @@ class Inventory:
         slots = self._changed_slots(root)
         if slots is not None and set(map(id, filter(_is_weight, slots))) != self._weights:
             return True
-        return self._has_materialised() or self._current_layout() != self._layout
+        return self._has_become_ours() or self._current_layout() != self._layout
 
     def _changed_slots(self, root: nn.Module) -> list[Any] | None:
         slots, self.buffer_slots = registered_tensors(root)
         slots = [slot for slot in slots if slot is not None]
         return None if len(slots) == len(self._slots) and all(map(is_, slots, self._slots)) else slots
 
-    def _has_materialised(self) -> bool:
-        return not all(map(is_lazy, self.lazy))
+    def _has_become_ours(self) -> bool:
+        """A lazy layer has made its weights, or the model that exchanged a shared one is gone."""
+        return not all(map(is_lazy, self.lazy)) or any(id(each) not in self._taken for each in self._borrowed)
 
     def _current_layout(self) -> tuple[object, ...]:
         parameters = self.parameters

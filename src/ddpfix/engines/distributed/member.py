@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -16,12 +16,14 @@ from ...torch_private import reducer as private
 from ...trees import tensors_in
 from . import collectives
 from .audit import FIRST_STEPS, Audit, is_audited
-from .buffers import NO_BUFFERS, Buffers, Digests
+from .buffers import NO_BUFFERS, Buffers
 from .channel import Channel
 from .evidence import Evidence
 from .inventory import Inventory
 from .keywords import Settings
 from .reduction import Reduction, union
+from .status import Status
+from .syncing import SyncDecision
 from .tripwires import Tripwires
 from .usage import Observer, Usage
 
@@ -49,16 +51,6 @@ class Terms:
     on_obstacle: Callable[[Obstacle], None]
 
 
-class Status(NamedTuple):
-    """What a rank tells the others about one model when backward ends."""
-
-    gradients: bytes
-    buffers: Digests
-    calls: int
-    took_part: bool
-    usage: Usage | None  # None: as before
-
-
 class Member:
     def __init__(self, root: nn.Module, terms: Terms, supervisor: Supervisor) -> None:
         self.root, self.terms, self._supervisor = weakref.ref(root), terms, supervisor
@@ -73,9 +65,7 @@ class Member:
         self._lazy_layers = Tripwires()
         self.step = 1
         self._calls = 0
-        self._is_in_call = False
-        self._last_forward_syncs: bool | None = None  # None: no forward since the last backward
-        self._any_forward_syncs = False
+        self.sync = SyncDecision(terms.may_sync)
         self._last_pass: tuple[object, ...] = ()
         self._status: Status | None = None
         self.inventory = Inventory(root, _OWNERS)
@@ -104,9 +94,9 @@ class Member:
                 self.close()
                 self.terms.on_obstacle(obstacle)
             else:
-                self.take_stock(root)
+                self._take_stock(root)
 
-    def take_stock(self, root: nn.Module) -> None:
+    def _take_stock(self, root: nn.Module) -> None:
         old = self.inventory
         self._let_go()
         new = self.inventory = Inventory(root, _OWNERS)
@@ -129,6 +119,11 @@ class Member:
         if self.inventory.lazy:
             lazy = [each for each in root.modules() if any(map(nn.parameter.is_lazy, each.parameters(False)))]
             self._lazy_layers.on_calls(lazy, self._lazy_layer_called)
+
+    def count_arrival(self, parameter: torch.Tensor) -> None:
+        """Of a gradient that came before the hooks were set."""
+        parameters = self.inventory.parameters
+        self.reduction.arrivals.log += [index for index, each in enumerate(parameters) if each is parameter]
 
     def _lazy_layer_called(self, args: object) -> None:
         if self.trains():
@@ -164,18 +159,15 @@ class Member:
         if not self.trains():
             return False
         self.equalise()
-        self._is_in_call = True
+        self.sync.is_in_call = True
         self._audit.saw_inputs(arguments, self.step)
         self.observer.call_began(self.root() or nn.Module(), is_forward, is_audited(self.step))
         return True
 
     def close_call(self, result: Any) -> None:
-        self._is_in_call = False
         outputs = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
         self.observer.call_ended(result, is_audited(self.step))
-        if outputs:
-            self._last_forward_syncs = self.terms.may_sync()
-            self._any_forward_syncs |= self._last_forward_syncs
+        self.sync.call_ended(has_graph=bool(outputs))
         # This rank may have no gradient at all, and has to take part nevertheless.
         for node in {output.grad_fn for output in outputs}:
             node.register_prehook(self._output_reached)  # type: ignore[union-attr]
@@ -192,29 +184,22 @@ class Member:
 
     def begin_pass(self) -> None:
         self.observer.stop_watching()
+        before, arrived = self.inventory, list(self.reduction.arrivals.log)
         self.refresh()
-        self.is_syncing = not self.is_closed and self._should_sync()
-        self.forget_forwards()
+        for index in arrived if self.inventory is not before else ():
+            self.count_arrival(before.parameters[index])
+        self.is_syncing = self.sync.take() and not self.is_closed
         self.is_idle, self.has_unsent_gradients = False, True
         if self.is_syncing:
             self.reduction.begin()
         else:
             self.observer.accumulates = True
 
-    def forget_forwards(self) -> None:
-        self._last_forward_syncs, self._any_forward_syncs = None, False
-
-    def _should_sync(self) -> bool:
-        """As in DDP, `no_sync` counts where forward ran. Lightning may run backward inside forward."""
-        if self._is_in_call or self._last_forward_syncs is None:
-            return self.terms.may_sync()
-        return self._last_forward_syncs or (self._any_forward_syncs and self.terms.may_sync())
-
     def end_pass(self) -> None:
         self.is_syncing, self._status = False, None
         self.reduction.end()
         self.observer.end_pass()
-        if self._is_in_call:  # a second backward in this call has a forward, too
+        if self.sync.is_in_call:  # a second backward in this call has a forward, too
             self.observer.call_began(self.root() or nn.Module(), is_forward=True, study=False)
 
     def status(self) -> Status:
@@ -246,26 +231,11 @@ class Member:
             findings += self._audit.compare(root or nn.Module(), inventory, buffers, channel, step)
         self.reduction.average(states, channel, step)
         collectives.broadcast(list(buffers.values()), active[0], self.terms.group, inventory.device)
-        self._record([statuses[rank] for rank in active], [channel.ranks[rank] for rank in active])
+        by_rank = {channel.ranks[rank]: statuses[rank] for rank in active}
+        self._evidence.record_exchange(by_rank, inventory.names, step)
+        self._evidence.publish(self.terms.journal)
         self.step, self._calls, self._status, self.has_unsent_gradients = step + 1, 0, None, False
         return findings
-
-    def _record(self, statuses: Sequence[Status], ranks: Sequence[int]) -> None:
-        first, by_usage, out_of_step = statuses[0], dict[Usage, list[int]](), []
-        for rank, status in zip(ranks, statuses, strict=True):
-            if status.usage is not None:
-                by_usage.setdefault(status.usage, []).append(rank)
-            if not status.took_part:
-                self._evidence.record_model_left_out()
-            if status.buffers != first.buffers or (
-                status.buffers != NO_BUFFERS and status.calls != first.calls
-            ):
-                out_of_step += [ranks[0], rank]
-        for usage, alike in by_usage.items():
-            self._evidence.record(usage, self.inventory.names, alike, self.step)
-        if out_of_step:
-            self._evidence.record_buffers_out_of_step(out_of_step, self.step)
-        self._evidence.publish(self.terms.journal)
 
 
 def owners_within(root: nn.Module) -> set[Member]:

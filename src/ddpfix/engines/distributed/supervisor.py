@@ -85,9 +85,7 @@ class _Supervisor:
     def first_gradient_came(self, member: Member, parameter: torch.Tensor) -> None:
         """For a member that was enlisted in the middle of a pass, too late for its hooks to see this one."""
         self.gradient_came(member, through_output=True)
-        member.reduction.arrivals.log += [
-            i for i, each in enumerate(member.inventory.parameters) if each is parameter
-        ]
+        member.count_arrival(parameter)
 
     def _begin(self, member: Member, through_output: bool) -> None:
         if not launcher.is_alive(member.terms.group):
@@ -137,7 +135,7 @@ class _Supervisor:
         if self._backward is not None and not self._backward.goes_on():
             self._end_pass(keeping)
             for member in self._members():  # it got further on some ranks than on others
-                member.forget_forwards()
+                member.sync.forget_forwards()
 
     def _end_pass(self, keeping: Member | None = None) -> None:
         """`keeping`: the member whose newest gradient belongs to the next pass."""

@@ -14,8 +14,9 @@ import torch.distributed as dist
 from ...reporting import Finding
 from . import roster
 from .channel import Channel
-from .member import Member, Status
+from .member import Member
 from .rules import NO_HOST_GROUP
+from .status import Status
 
 _START = "the start of training"
 _END = "the end of backward"
