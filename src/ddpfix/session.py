@@ -158,23 +158,23 @@ class Session:
     def _guarded(
         self, model: nn.Module, name: str, is_compiled: bool, is_rank: bool, /, *args: Any, **kwargs: Any
     ) -> Any:
-        guard = self._guard(model, name, (args, kwargs), is_compiled, is_rank)
+        guard, quiet = self._guard(model, name, (args, kwargs), is_compiled, is_rank)
         if guard is None:
             return _call_plainly(model, name, *args, **kwargs)
-        return guard.run(partial(_call_plainly, model, name), args, kwargs)
+        return guard.run(partial(_call_plainly, model, name), args, kwargs, quiet)
 
     @uncompiled
     def _guard(
         self, model: nn.Module, name: str, arguments: Any, is_compiled: bool, is_rank: bool
-    ) -> Guard | None:
-        device = device_of(model)
+    ) -> tuple[Guard | None, list[nn.Module]]:
+        device, sentry = device_of(model), self._patcher.sentry
         if device is None or self._obstacle is not None:
-            return None
+            return None, []
         if is_rank:
-            self._patcher.settle_on_rank(model, device)
-        if device.type != "cuda" or is_compiled or not self._patcher.should_watch(model, name, arguments):
-            return None
-        return self._patcher.guard(model, device, None, owns_one_gpu=is_rank)
+            sentry.settle_on_rank(model, device)
+        if device.type != "cuda" or is_compiled:
+            return None, []
+        return sentry.guard_for_call(model, name, arguments, device, is_rank)
 
 
 def _call_plainly(model: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -125,13 +125,13 @@ def test_write_on_a_late_branch():
     split_right(lambda: Stateful(write), steps=13)
 
 
-@pytest.mark.parametrize("flag", ["attribute", "buffer", "hook"])
+@pytest.mark.parametrize("flag", ["attribute", "buffer", "buffer on the CPU", "hook"])
 def test_layer_initialised_from_the_first_batch_sees_all_of_it(flag):
     class Model(Net):
         def __init__(self):
             super().__init__()
             self.scale, self.is_ready = nn.Parameter(torch.ones(8)), flag == "hook"
-            if flag == "buffer":
+            if flag.startswith("buffer"):
                 del self.is_ready
                 self.register_buffer("is_ready", torch.tensor(False))
             if flag == "hook":
@@ -144,7 +144,9 @@ def test_layer_initialised_from_the_first_batch_sees_all_of_it(flag):
         def forward(self, x):
             if not self.is_ready:
                 self.scale.data.copy_(1 / x.std(0))
-                self.is_ready = ~self.is_ready if flag == "buffer" else True
+                self.is_ready = (
+                    torch.tensor(True) if "CPU" in flag else ~self.is_ready if flag == "buffer" else True
+                )
             return super().forward(x) * self.scale
 
     split_right(Model)

@@ -203,3 +203,28 @@ def test_healthy_model_runs_under_no_mode_after_its_first_call(two_gpus):
         del depths[1:]
         model(batch(1))
         assert {depth for depth, _ in depths[1:]} == {bare}
+
+
+@pytest.mark.parametrize("strategy", ["auto", "none"])
+def test_healthy_part_of_a_faulty_model_runs_under_no_mode(strategy, two_gpus):
+    depths = []
+
+    class Part(Net):
+        def forward(self, x):
+            depths.append((len(torch.overrides._get_current_function_mode_stack()), x.device.index))
+            return super().forward(x)
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleList([Part()])
+
+        def forward(self, x):
+            return (self.parts[0](x + torch.ones(8)) * torch.arange(8)).mean()
+
+    Part().cuda()(batch(0))
+    model = ddpfix.prepare(Model().cuda(), strategy=strategy)
+    first = model(batch(0))
+    del depths[1:]
+    torch.testing.assert_close(model(batch(0)), first)
+    assert {depth for depth, _ in depths[1:]} == {depths[0][0]}

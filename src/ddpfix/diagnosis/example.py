@@ -80,7 +80,7 @@ def _run(
     with making_replicas():
         twin = throwaway_of(model, home, {})
         replica = patcher.replica(twin, home, patcher.locate(model), slot=None, written=None, is_watched=True)
-        imagined = ImaginedGpu(twin, patcher.witness(torch.device("cuda"), twin, ()))
+        imagined = ImaginedGpu(twin, patcher.sentry.witness(torch.device("cuda"), twin, ()))
         for table in (vars(copy) for _, _, copy in replica.modules):
             del table[IS_REPLICA]
         patcher.repair(replica)
@@ -88,7 +88,7 @@ def _run(
     imagined.leave_on_host(
         replica.substitutes.get(id(each), each) for each in held if id(each) not in replica.copies
     )
-    guard = patcher.guard(twin, home, replica, owns_one_gpu=False)
+    guard = patcher.sentry.guard(twin, home, replica, owns_one_gpu=False)
 
     def on_call(module: nn.Module, args: Any, kwargs: Any) -> Any:
         if not any(each.is_cuda for each in tensors_in((args, kwargs))) or home.type == "cpu":

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..guarding.guard import Witness
 from ..guarding.operands import bound_operands, operands_of, with_operands
-from ..patching import running_module
+from ..watching import running_module
 
 _CPU = torch.device("cpu")
 _HOST, _GPU = "host", "gpu"

@@ -1,9 +1,10 @@
 """The mode that decides, from the devices of an operation's operands, which of them to move."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..replicas.tensor_copies import TensorCopies
@@ -18,6 +19,7 @@ from .operands import (
     with_operands,
 )
 from .recomputation import hold_during_recomputation
+from .resting import resting
 
 _CPU = torch.device("cpu")
 _SAME_ON_EVERY_DEVICE = frozenset({"dtype", "ndim", "requires_grad", "shape"})
@@ -43,8 +45,10 @@ class Guard(TorchFunctionMode):
         self._owns_one_gpu = owns_one_gpu  # else the script may name another one on purpose
         self._has_spilled = False
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        with self:
+    def run(
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], quiet: Sequence[nn.Module] = ()
+    ) -> Any:
+        with self, resting(quiet, [self], self._device):
             result = function(*args, **kwargs)
         if self._has_spilled:  # an accumulator that was made without a device, and then returned
             return map_tensors(lambda tensor: tensor.to(self._device), result)

@@ -53,16 +53,17 @@ def finding(model: nn.Module, path: str, location: Location | None) -> Finding:
 
 
 def repair(replica: Replica) -> None:
+    is_detached = replica.is_detached
     for path, original, copy in replica.modules:
         table = _Observed(functools.partial(replica.on_probe, path)) if replica.on_probe else {}
         held = vars(copy)
         for name, parameter in parameters_of(original).items():
             tensor = table[name] = held[FORMER_PARAMETERS].get(name)
             held.pop(name, None)
-            if tensor is not None and tensor is not parameter and not is_lazy(tensor):
+            if tensor is not None and tensor is not parameter and not (is_detached and is_lazy(tensor)):
                 mark_as_parameter(tensor)
                 # Under no_grad torch detaches the copies, and a probe may filter on this.
-                if parameter.requires_grad and not tensor.requires_grad and not tensor.is_inference():
+                if is_detached and parameter.requires_grad and not tensor.is_inference():
                     tensor.requires_grad_()
         # Code that knows stock replicas would look for the weights among the plain attributes.
         held.update({"_parameters": table, IS_REPLICA: False})

@@ -11,6 +11,7 @@ from ..inspection.bytecode import decoded
 from ..inspection.kinds import is_users
 from ..inspection.survey import Survey
 from ..replicas.replica import Replica
+from ..replicas.writes import Watched
 from ..reporting import Finding, Location, Rule
 from ..torch_private.modules import (
     FORWARD_HOOK_TABLES,
@@ -52,11 +53,13 @@ def finding(module: str, name: str, location: Location | None) -> Finding:
 def repair(replica: Replica) -> None:
     """Give the replica tables and tensors that it can write without touching the original."""
     compared_names = replica.plan.compared_names
+    # The options are keyed by each hook's unique id, so only a trial would leave anything in them.
+    tables = FORWARD_HOOK_TABLES + (HOOK_OPTION_TABLES if replica.written is None else ())
     private: dict[int, torch.Tensor] = {}
     watched: dict[int, tuple[str, torch.Tensor, bool]] = {}
     for path, original, copy in replica.modules:
         held = vars(copy)
-        for table in (*FORWARD_HOOK_TABLES, *HOOK_OPTION_TABLES):
+        for table in tables:
             held[table] = held[table].copy() if held[table] else OrderedDict()
         if isinstance(original, STATISTICS_LAYER):
             continue  # the first replica's statistics are the model's, as under stock DataParallel
@@ -70,10 +73,17 @@ def repair(replica: Replica) -> None:
                 private[id(tensor)] = replica.copies[id(tensor)].clone()
             watched[id(tensor)] = label, tensor, is_compared
     replica.replace_tensors(private)
-    for key, (label, tensor, is_compared) in watched.items():
-        replica.watch.add_tensor(
-            label, tensor, replica.copies[key], replica.baselines.get(key, tensor) if is_compared else None
-        )
+    replica.watch.add_tensors(
+        [
+            Watched(
+                label,
+                tensor,
+                replica.copies[key],
+                replica.baselines.get(key, tensor) if is_compared else None,
+            )
+            for key, (label, tensor, is_compared) in watched.items()
+        ]
+    )
 
 
 def watch_modules(replica: Replica) -> None:

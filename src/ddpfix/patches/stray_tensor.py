@@ -1,7 +1,7 @@
 """A tensor stays on the CPU, or on the first GPU.
 
 Those that the model holds are moved here, by structure. Those that forward makes are moved by the
-guard, which runs only where `is_suspect` or a watched call says that it is needed.
+guard, which runs only where `suspects` or a watched call says that it is needed.
 """
 
 from collections.abc import Iterator
@@ -11,10 +11,11 @@ import torch
 from torch import nn
 
 from ..inspection.bytecode import Statement, decoded, names_in, strings_in
-from ..inspection.kinds import GPU_NAME, Kind, is_users
-from ..inspection.survey import Survey, name_of
+from ..inspection.kinds import GPU_NAME, Kind, is_library_class, is_users
+from ..inspection.survey import Survey, class_of, name_of
 from ..replicas.replica import Replica
 from ..replicas.tensor_copies import MOST_KEPT_ELEMENTS
+from ..replicas.writes import Watched
 from ..reporting import Finding, Location, Rule
 from ..torch_private.modules import is_lazy, mark_as_parameter
 from .patch import Patch
@@ -91,14 +92,29 @@ def needed_on_the_cpu(module: str, location: Location | None) -> Finding:
     )
 
 
-def is_suspect(survey: Survey, *, is_replicated: bool) -> bool:
-    """Whether some branch may meet a stray. It is no finding: work may be on the CPU on purpose."""
+def suspects(survey: Survey, is_replicated: bool) -> set[str]:
+    """The classes of module in which some branch may meet a stray.
+
+    They are no finding, since work may be on the CPU on purpose.
+    """
+    paths, may_be_shared = set(), False
     for index in survey.used_holders(Kind.TENSOR, Kind.DEVICE):
         value = survey.objects[index]
         is_on_cpu = isinstance(value, torch.Tensor) and not value.is_cuda
-        if (is_on_cpu and value.dim() > 0) or (not is_on_cpu and not is_replicated):
-            return True
-    return any(_may_misplace(reached.function) for reached in survey.code)
+        if value.dim() > 0 if is_on_cpu else not is_replicated:
+            paths.add(survey.nodes[index].module)
+            may_be_shared |= survey.nodes[next(survey.ancestry(index))].key[0] != "attribute"
+    for reached in filter(lambda reached: _may_misplace(reached.function), survey.code):
+        paths.add(reached.module)
+        may_be_shared |= reached.instance is None or reached.function.__name__ not in vars(
+            class_of(reached.instance)
+        )
+    # A global, a helper or a base class is found once, however many modules use it.
+    return {
+        type(module).__qualname__
+        for path, module in survey.model.named_modules()
+        if path in paths or (may_be_shared and not is_library_class(class_of(module)))
+    }
 
 
 def _may_misplace(function: FunctionType) -> bool:
@@ -144,7 +160,7 @@ def bring_tensors(replica: Replica, *, parameters: bool) -> None:
         label = replica.plan.labels[index]
         is_compared = replica.written is None or label in replica.written
         is_compared = is_compared or label.rpartition(".")[2] in replica.plan.compared_names
-        replica.watch.add_tensor(label, tensor, copy, tensor if is_compared else None)
+        replica.watch.add_tensors([Watched(label, tensor, copy, tensor if is_compared else None)])
 
 
 PATCH = Patch(RULE, detect, repair)

@@ -31,12 +31,16 @@ def replicas_of(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Mo
         return nn.parallel.replicate(model, list(devices))
     tensors = _tensors_of(modules)
     weights = [each for each in tensors if each.requires_grad]
-    others = [each for each in tensors if not each.requires_grad]
+    # Forward may have put a CPU tensor in a buffer's place. It stays there, as on one device.
+    on_cpu = [each for table in map(buffers_of, modules) for each in table.values() if _is_on_cpu(each)]
+    others = [each for each in tensors if not each.requires_grad and not _is_on_cpu(each)]
     copies = zip(
         broadcast(weights, devices, detach=False), broadcast(others, devices, detach=True), strict=True
     )
-    keys = list(map(id, chain(weights, others)))
-    return [_tree(modules, dict(zip(keys, chain(*own), strict=True))) for own in copies]
+    keys = list(map(id, chain(weights, others, on_cpu)))
+    return [
+        _tree(modules, dict(zip(keys, chain(*own, map(torch.clone, on_cpu)), strict=True))) for own in copies
+    ]
 
 
 def throwaway_of(model: nn.Module, device: torch.device, stand_ins: Mapping[int, torch.Tensor]) -> nn.Module:
@@ -46,10 +50,16 @@ def throwaway_of(model: nn.Module, device: torch.device, stand_ins: Mapping[int,
     return _tree(
         modules,
         {
-            key: copy.deepcopy(source) if is_lazy(source) else source.detach().to(device, copy=True)
+            key: copy.deepcopy(source)
+            if is_lazy(source)
+            else source.detach().to(device if source.is_cuda else source.device, copy=True)
             for key, source in sources.items()
         },
     )
+
+
+def _is_on_cpu(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and not tensor.is_cuda
 
 
 def _tensors_of(modules: list[nn.Module]) -> list[torch.Tensor]:

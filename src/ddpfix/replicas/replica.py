@@ -24,6 +24,7 @@ class Replica:
     on_probe: Callable[[str], None] | None = None
     # The paths of the tensors that forward is known to write. None for a throwaway, which shares none.
     written: Container[str] | None = ()
+    is_detached: bool = False  # its weights have no graph to the model's
     modules: list[tuple[str, nn.Module, nn.Module]] = field(default_factory=list)  # path, original, copy
     copies: dict[int, Any] = field(default_factory=dict)  # torch's, by the id of the original
     originals: dict[int, Any] = field(default_factory=dict)  # what they were made from, by the same keys

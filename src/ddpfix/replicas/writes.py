@@ -2,7 +2,7 @@
 
 import enum
 from collections import UserList, deque
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import is_, itemgetter
@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..inspection.edges import attributes_of, contents_of
-from ..torch_private.modules import FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, version_of
+from ..torch_private.modules import FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, marks_of
 
 _module_tables = itemgetter("_modules", *TENSOR_TABLES, *FORWARD_HOOK_TABLES)
 
@@ -81,13 +81,11 @@ class _Holder(NamedTuple):
     is_chunk: bool = False
 
 
-class _Tensor(NamedTuple):
+class Watched(NamedTuple):
     label: str
     original: torch.Tensor
     copy: torch.Tensor
-    version: int
-    storage: Any
-    baseline: torch.Tensor | None  # where given, values are compared too
+    baseline: torch.Tensor | None = None  # where given, values are compared too
 
 
 @dataclass
@@ -98,7 +96,8 @@ class Watch:
     _tables: list[dict[Any, Any]] = field(default_factory=list)
     _tables_before: list[dict[Any, Any]] = field(default_factory=list)
     _holders: list[_Holder] = field(default_factory=list)
-    _tensors: list[_Tensor] = field(default_factory=list)
+    _tensors: list[Watched] = field(default_factory=list)
+    _marks: list[object] = field(default_factory=list)
 
     def add_holder(self, label: str, original: Any, copy: Any) -> None:
         self._holders.append(_Holder(label, original, copy, _contents(copy)))
@@ -126,10 +125,9 @@ class Watch:
         """The watched copies, by the id of the original."""
         return {id(each.original): each.copy for each in self._tensors}
 
-    def add_tensor(
-        self, label: str, original: torch.Tensor, copy: torch.Tensor, baseline: torch.Tensor | None = None
-    ) -> None:
-        self._tensors.append(_Tensor(label, original, copy, version_of(copy), _storage(copy), baseline))
+    def add_tensors(self, tensors: Sequence[Watched]) -> None:
+        self._tensors += tensors
+        self._marks += marks_of([each.copy for each in tensors])
 
     def writes(self) -> Iterator[Write]:
         for holder in chain(self._written_tables(), self._holders):
@@ -138,9 +136,11 @@ class Watch:
                     yield Write(holder.label, holder.original, Special.CONTENTS, holder.copy, holder.before)
                 elif not (type(key) is str and key in RNN_CACHES):
                     yield Write(holder.label, holder.original, self.originals.get(id(key), key), value, old)
-        for label, original, copy, version, storage, baseline in self._tensors:
-            is_written = version_of(copy) != version or _storage(copy) != storage
-            if is_written or (baseline is not None and not _has_same_values(copy, baseline)):
+        marks = marks_of([each.copy for each in self._tensors])
+        for (label, original, copy, baseline), before, now in zip(
+            self._tensors, self._marks, marks, strict=True
+        ):
+            if before != now or (baseline is not None and not _has_same_values(copy, baseline)):
                 yield Write(label, original, Special.VALUES, copy, original if baseline is None else baseline)
 
 
@@ -180,11 +180,6 @@ def _changes(before: Any, after: Any) -> Iterable[tuple[Any, Any, Any]]:
         (key, after.get(key, Special.ABSENT), before.get(key, Special.ABSENT)) for key in before | after
     )
     return [(key, value, old) for key, value, old in values if value is not old]
-
-
-def _storage(tensor: torch.Tensor) -> Any:
-    """Tells that `.data` was assigned."""
-    return tensor.data_ptr() if tensor.layout is torch.strided else None
 
 
 def _has_same_values(copy: torch.Tensor, baseline: torch.Tensor) -> bool:

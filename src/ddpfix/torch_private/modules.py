@@ -64,6 +64,14 @@ def version_of(tensor: torch.Tensor) -> int:
         return -1
 
 
+def marks_of(tensors: list[torch.Tensor]) -> list[object]:
+    """For each tensor, a value that changes when it is written in place or its `.data` is assigned."""
+    with torch._C.DisableTorchFunction():  # a mode would make each read many times slower
+        return [
+            (version_of(each), each.data_ptr() if each.layout is torch.strided else 0) for each in tensors
+        ]
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

@@ -28,6 +28,7 @@ from .joins import Unjoinable
 from .learning import Replayer
 from .rules import TRIAL_SPLIT, UNCOMPILED_REPLICAS
 from .running import Outcome, in_threads, keep_unused_gradients_none, making_replicas, run_replica
+from .scalars import ScalarTrace
 from .splitting import Call, Split, positional_names
 from .state import join_writes
 from .trial import Decision, Trial, is_deliberate
@@ -184,7 +185,7 @@ class _SplitCall:
     def _run_replicas(self, decision: Decision) -> list[Outcome]:
         patcher, devices = self._patcher, self._devices[: len(self._split.sizes)]
         is_watched = not isinstance(decision.written, set)  # no trial and no call has shown what it does
-        is_guarded = is_watched or patcher.needs_guard(self._model, "forward", is_replicated=True)
+        is_guarded = is_watched or patcher.sentry.needs_guard(self._model, "forward", is_replicated=True)
         jobs = []
         with making_replicas():
             roots = replicas_of(self._model, devices)
@@ -195,9 +196,11 @@ class _SplitCall:
                 )
                 patcher.repair(replica)
                 args, kwargs = self._split.chunk(index, replica)
-                guard = patcher.guard(root, device, replica, owns_one_gpu=True) if is_guarded else None
+                guard = patcher.sentry.guard(root, device, replica, owns_one_gpu=True) if is_guarded else None
                 forward = functools.partial(getattr(root, self._entry), *args, **kwargs)
-                jobs.append(functools.partial(run_replica, replica, forward, guard, decision.is_traced))
+                trace = ScalarTrace() if decision.is_traced else None
+                quiet = patcher.sentry.quiet_parts(root) if decision.lessons and (guard or trace) else []
+                jobs.append(functools.partial(run_replica, replica, forward, guard, trace, quiet=quiet))
         with self._uncompiled():
             return in_threads(jobs, devices)
 

@@ -16,6 +16,7 @@ from ...reporting.locations import stack
 from ...trees import map_tensors
 from .aftermath import Aftermath
 from .running import CallersModes, Outcome, keep_unused_gradients_none, making_replicas, run_replica
+from .scalars import ScalarTrace
 from .splitting import Call, positional_names
 from .trial import EVERYTHING
 
@@ -86,10 +87,14 @@ class ForeignReplicas:
             replica = patcher.replica(
                 root, device, gang.located, slot=index, written=written, is_watched=is_watched
             )
+            replica.is_detached = not gang.modes.is_grad
             patcher.repair(replica)
         if not gang.is_called_once:  # its parent may call it again
             replica.undo.clear()
-        is_guarded = is_watched or patcher.needs_guard(gang.located[1][0], "forward", is_replicated=True)
-        guard = patcher.guard(root, device, replica, owns_one_gpu=True) if is_guarded else None
-        is_traced = is_watched or self._aftermath.needs_traces
-        return gang.modes.run(functools.partial(run_replica, replica, forward, guard, is_traced))
+        is_guarded = is_watched or patcher.sentry.needs_guard(
+            gang.located[1][0], "forward", is_replicated=True
+        )
+        guard = patcher.sentry.guard(root, device, replica, owns_one_gpu=True) if is_guarded else None
+        trace = ScalarTrace() if is_watched or self._aftermath.needs_traces else None
+        quiet = patcher.sentry.quiet_parts(root) if guard and not trace else []
+        return gang.modes.run(functools.partial(run_replica, replica, forward, guard, trace, quiet=quiet))

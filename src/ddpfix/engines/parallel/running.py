@@ -14,6 +14,7 @@ from torch.nn.parallel import parallel_apply
 from torch.overrides import TorchFunctionMode
 
 from ...guarding.guard import Guard
+from ...guarding.resting import resting
 from ...replicas.lease import Lease
 from ...replicas.replica import Replica
 from ...replicas.writes import Special, Write
@@ -66,16 +67,19 @@ def run_replica(
     replica: Replica,
     function: Callable[[], Any],
     guard: Guard | None,
-    is_traced: bool,
+    trace: ScalarTrace | None,
+    *,
+    quiet: Sequence[nn.Module] = (),
     below: TorchFunctionMode | None = None,
 ) -> Outcome:
     watch = replica.watch
     outcome = Outcome(replica.device, originals=watch.originals, kept=(watch.kept, replica.copies))
-    outcome.trace = ScalarTrace() if is_traced else None
+    outcome.trace = trace
     outcome.lease = Lease(replica.undo) if replica.plan.has_cycles else None
 
     def traced() -> Any:
-        with outcome.trace or contextlib.nullcontext():
+        modes: list[TorchFunctionMode] = [each for each in (guard, trace) if each]
+        with trace or contextlib.nullcontext(), resting(quiet if modes else (), modes, replica.device):
             return function()
 
     try:
@@ -93,7 +97,7 @@ class CallersModes:
     """torch's threads keep the grad mode, but forget inference mode and the autocast dtype."""
 
     def __init__(self) -> None:
-        self._is_inference, self._is_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        self._is_inference, self.is_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         kinds = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
         self._casts = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
         self._variables = contextvars.copy_context()
@@ -102,7 +106,7 @@ class CallersModes:
         with contextlib.ExitStack() as modes:
             if self._is_inference:
                 modes.enter_context(torch.inference_mode())
-            modes.enter_context(torch.set_grad_enabled(self._is_grad))
+            modes.enter_context(torch.set_grad_enabled(self.is_grad))
             for kind, dtype in self._casts:
                 modes.enter_context(torch.autocast(kind, dtype))
             return self._variables.copy().run(job)

@@ -45,8 +45,9 @@ class Scalar:
 
 
 class ScalarTrace(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, on_reduction: Callable[[], None] = lambda: None) -> None:
         super().__init__()
+        self._on_reduction = on_reduction
         self._scalars: dict[int, Scalar] = {}
         self._kept: list[Any] = []  # so that no id is used twice
 
@@ -68,6 +69,7 @@ class ScalarTrace(TorchFunctionMode):
             and isinstance(result, torch.Tensor)
             and result.numel() == 1
         ):
+            self._on_reduction()
             self._remember(result, _reduced(result, func, args, kwargs))
         return result
 

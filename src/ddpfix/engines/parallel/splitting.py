@@ -11,6 +11,7 @@ from ...inspection.edges import MOST_ITEMS
 from ...inspection.kinds import Kind, kind_of
 from ...replicas.replica import Replica
 from ...replicas.tensor_copies import MOST_KEPT_ELEMENTS
+from ...replicas.writes import Watched
 from ...trees import ATOMS, Attribute, map_tensors, parts_of, rebuilt, tensors_in
 
 _MOST_DEPTH = 12
@@ -184,7 +185,7 @@ class Split:
                 else value.narrow(argument.dim, span.start, span.stop - span.start)
             )
             copy = self._copy(part, replica)
-            replica.watch.add_tensor(f"argument {argument.path}", value, copy)
+            replica.watch.add_tensors([Watched(f"argument {argument.path}", value, copy)])
         elif argument.dim is not None and _is_array(value):
             return value[(slice(None),) * (argument.dim % value.ndim) + (span,)].copy()
         elif argument.dim is not None:

@@ -22,6 +22,7 @@ from .closeness import TOLERANCES
 from .joins import Unjoinable
 from .learning import Learner, Lessons
 from .running import Outcome, making_replicas, run_replica
+from .scalars import ScalarTrace
 from .splitting import Split
 from .state import join_writes
 from .stillness import NotForReplicas, Still, keeps_what_it_sees
@@ -160,13 +161,17 @@ class Trial:
                 args, kwargs = split.chunk(index, replica)
         except Exception as error:
             return Outcome(device, error=error)
-        guard = self._patcher.guard(root, device, replica, owns_one_gpu=True)
+        guard = self._patcher.sentry.guard(root, device, replica, owns_one_gpu=True)
         with (
             torch.cuda.device(device if device.type == "cuda" else -1),
             contextlib.nullcontext() if self._keeps_activations else _no_activations(),
         ):
             outcome = run_replica(
-                replica, lambda: getattr(root, self._entry)(*args, **kwargs), guard, True, self._still
+                replica,
+                lambda: getattr(root, self._entry)(*args, **kwargs),
+                guard,
+                ScalarTrace(self._patcher.sentry.note_busy),
+                below=self._still,
             )
         if index is None:
             self._ends.clear()
