@@ -46,7 +46,10 @@ def _text_subjects() -> Iterator[Subject]:
         for head, inputs in reversed(_TEXT_HEADS.items())
         for name, class_name in _classes(head).items()
     }
-    for name, (class_name, inputs) in sorted(heads.items()):
+    # Some classes have two names, such as llama4 and llama4_text, and count once.
+    names = {class_name: name for name, (class_name, _) in sorted(heads.items())}
+    for name in sorted(names.values()):
+        class_name, inputs = heads[name]
         entry = TEXT.get(name, Entry())
         yield Subject(
             name, "text", functools.partial(_build, entry.head or class_name, entry.inputs or inputs, entry)

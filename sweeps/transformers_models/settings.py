@@ -27,7 +27,7 @@ _DOTS3 = {
 _BLT_PART = {"hidden_size_global": 32, "intermediate_size": 48}
 _MAMBA = {"mamba_d_head": 16}
 TEXT = {
-    "bailing_hybrid": Entry(num_local_experts=4, num_experts=4, n_group=1, topk_group=1),
+    "bailing_hybrid": Entry(num_experts=4, num_expert_group=1, num_experts_per_token=2),
     "bamba": Entry(**_MAMBA, attn_layer_indices=[1]),
     "falcon_h1": Entry(**_MAMBA),
     "granitemoehybrid": Entry(**_MAMBA, layer_types=["linear_attention", "full_attention"]),
@@ -46,9 +46,6 @@ TEXT = {
         num_hidden_layers=3, n_input_layers=1, n_recurrent_layers=1, n_output_layers=1, layer_types=None
     ),
     "dots1": Entry(n_routed_experts=4, n_shared_experts=1, num_experts_per_tok=2),
-    "dots3_note": Entry(
-        text_config=_DOTS3, vision_config={"adapter_in_dim": 32, "adapter_out_dim": 32}, audio_config=None
-    ),
     "dots3_note_text": Entry(**_DOTS3),
     "esm": Entry(pad_token_id=1, mask_token_id=4),
     "gemma3n": Entry(excluded="needs timm and torchvision; its text model is gemma3n_text"),
@@ -80,7 +77,6 @@ TEXT = {
     "perceiver": Entry(
         d_latents=32, num_latents=8, num_self_attends_per_block=1, max_position_embeddings=batches.LENGTH
     ),
-    "qwen4_exp": Entry(text_config=_INDEXER),
     "qwen4_exp_text": Entry(**_INDEXER),
     "recurrent_gemma": Entry(block_types=["recurrent", "attention"]),
     "reformer": Entry(

@@ -57,14 +57,7 @@ def shrunk(default: PreTrainedConfig, settings: Mapping[str, Any]) -> PreTrained
         changes["num_key_value_heads"] = min(values["num_key_value_heads"], _HEADS)
     changes |= _few_layers({name: values[name] for name in declared})
     changes |= {name: value for name, value in settings.items() if not _is_nested(changes.get(name))}
-    try:
-        return type(default)(**changes)
-    except AttributeError:  # some take their nested configurations as dicts only
-        return type(default)(**{name: _as_dict(value) for name, value in changes.items()})
-
-
-def _as_dict(value: Any) -> Any:
-    return value.to_dict() if _is_nested(value) else value
+    return type(default)(**changes)
 
 
 def _is_nested(value: Any) -> bool:
