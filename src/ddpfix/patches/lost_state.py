@@ -4,7 +4,6 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import chain
 
-import torch
 from torch import nn
 
 from ..inspection.bytecode import decoded
@@ -52,38 +51,42 @@ def finding(module: str, name: str, location: Location | None) -> Finding:
 
 def repair(replica: Replica) -> None:
     """Give the replica tables and tensors that it can write without touching the original."""
-    compared_names = replica.plan.compared_names
+    is_throwaway = replica.written is None
     # The options are keyed by each hook's unique id, so only a trial would leave anything in them.
-    tables = FORWARD_HOOK_TABLES + (HOOK_OPTION_TABLES if replica.written is None else ())
-    private: dict[int, torch.Tensor] = {}
-    watched: dict[int, tuple[str, torch.Tensor, bool]] = {}
-    for path, original, copy in replica.modules:
+    tables = FORWARD_HOOK_TABLES + (HOOK_OPTION_TABLES if is_throwaway else ())
+    for _, _, copy in replica.modules:
         held = vars(copy)
         for table in tables:
             held[table] = held[table].copy() if held[table] else OrderedDict()
+    watched = list(_watched(replica))
+    if not is_throwaway:
+        likely = (
+            each for each in watched if each.baseline is not None or type(each.original) is not nn.Parameter
+        )
+        shared = (each for each in likely if each.original.device == replica.device)
+        private = {id(each.original): each.copy.clone() for each in shared}
+        replica.replace_tensors(private)
+        watched = [
+            each._replace(copy=private[key]) if (key := id(each.original)) in private else each
+            for each in watched
+        ]
+    replica.watch.add_tensors(watched)
+
+
+def _watched(replica: Replica) -> Iterator[Watched]:
+    seen, written, suspected = set(), replica.written, replica.plan.compared_names
+    for path, original, _ in replica.modules:
         if isinstance(original, STATISTICS_LAYER):
             continue  # the first replica's statistics are the model's, as under stock DataParallel
+        is_repacked = isinstance(original, nn.RNNBase)  # cuDNN moves its weights into one block
         for name, tensor in chain(parameters_of(original).items(), buffers_of(original).items()):
-            if tensor is None or id(tensor) in watched or (replica.written is None and is_lazy(tensor)):
+            if tensor is None or (key := id(tensor)) in seen or (written is None and is_lazy(tensor)):
                 continue
+            seen.add(key)
             label = f"{path}.{name}" if path else name
-            is_compared = replica.written is None or label in replica.written or name in compared_names
-            may_be_written = is_compared or type(tensor) is not nn.Parameter
-            if may_be_written and replica.written is not None and tensor.device == replica.device:
-                private[id(tensor)] = replica.copies[id(tensor)].clone()
-            watched[id(tensor)] = label, tensor, is_compared
-    replica.replace_tensors(private)
-    replica.watch.add_tensors(
-        [
-            Watched(
-                label,
-                tensor,
-                replica.copies[key],
-                replica.baselines.get(key, tensor) if is_compared else None,
-            )
-            for key, (label, tensor, is_compared) in watched.items()
-        ]
-    )
+            is_compared = written is None or label in written or name in suspected
+            baseline = replica.baselines.get(key, tensor) if is_compared else None
+            yield Watched(label, tensor, replica.copies[key], baseline, is_repacked)
 
 
 def watch_modules(replica: Replica) -> None:

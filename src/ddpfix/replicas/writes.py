@@ -86,6 +86,7 @@ class Watched(NamedTuple):
     original: torch.Tensor
     copy: torch.Tensor
     baseline: torch.Tensor | None = None  # where given, values are compared too
+    is_repacked: bool = False  # its memory moves, so only its values can tell a write
 
 
 @dataclass
@@ -137,10 +138,10 @@ class Watch:
                 elif not (type(key) is str and key in RNN_CACHES):
                     yield Write(holder.label, holder.original, self.originals.get(id(key), key), value, old)
         marks = marks_of([each.copy for each in self._tensors])
-        for (label, original, copy, baseline), before, now in zip(
-            self._tensors, self._marks, marks, strict=True
-        ):
-            if before != now or (baseline is not None and not _has_same_values(copy, baseline)):
+        for watched, before, now in zip(self._tensors, self._marks, marks, strict=True):
+            label, original, copy, baseline, is_repacked = watched
+            is_marked = before != now and not is_repacked
+            if is_marked or (baseline is not None and not _has_same_values(copy, baseline)):
                 yield Write(label, original, Special.VALUES, copy, original if baseline is None else baseline)
 
 

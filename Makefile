@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Left unquoted where it is used, so that it can carry pip's options, such as the index of a CPU build.
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-long test-gpu lint bench sweep matrix
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	touch $@
+
+$(VENV)/.demo: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --quiet --editable . pytorch-pretrained-bert
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/legacy_bert.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2
+
+test-long: $(VENV)/.dev
+	$(BIN)/pytest -m long
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest tests/gpu
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/prepare_time.py
+	$(BIN)/python benchmarks/verify_time.py
+	$(BIN)/python benchmarks/checkpoint_memory.py
+	for step in ddp_step parallel_step; do \
+		$(BIN)/python benchmarks/$$step.py && \
+		$(BIN)/python benchmarks/$$step.py --scale 10 --rounds 15 && \
+		$(BIN)/python benchmarks/$$step.py --memory || exit 1; \
+	done
+
+sweep: $(VENV)/.dev
+	$(BIN)/python -m sweeps.transformers_models
+	$(BIN)/python -m sweeps.libraries
+
+matrix: $(VENV)/.torch
+	$(BIN)/pip install --quiet tox
+	$(BIN)/tox
