@@ -243,47 +243,59 @@ class Program:
         return random.Random(f"{self.seed} {key}")
 
 
-def run_program(seed, rank, ranks):
-    """The first way in which this rank's gradients differ from those of one process, or None."""
+def gradients_on_rank(seed, rank):
     program = Program(seed)
-    reference = [Model(net, net) for net in program.build(0)]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        actual = [program.wrap(net) for net in program.build(rank)]
-        differences = [_run_step(program, reference, actual, step, rank, ranks) for step in range(STEPS)]
-    for model in actual:
+        models = [program.wrap(net) for net in program.build(rank)]
+        gradients = [_run_step(program, models, step, [rank]) for step in range(STEPS)]
+    for model in models:
         ddpfix.restore(model.outer)
         ddpfix.restore(model.net)
-    return next(filter(None, differences), None)
+    return gradients
 
 
-def _run_step(program, reference, actual, step, rank, ranks):
-    program.change(reference, step, 0)
-    program.change(actual, step, rank)
-    program.fail(actual, step, rank)
+def gradients_in_one_process(seed, ranks):
+    program = Program(seed)
+    models = [Model(net, net) for net in program.build(0)]
+    return [_run_step(program, models, step, range(ranks)) for step in range(STEPS)]
+
+
+def _run_step(program, models, step, ranks):
+    """By model and name: None, or the values and whether they are sparse."""
+    program.change(models, step, ranks[0])
+    if len(ranks) == 1:
+        program.fail(models, step, ranks[0])
     keeps_zeros = not program.can_fail and (program.seed + step) % 5 == 0
-    for model in reference + actual:
+    for model in models:
         model.net.zero_grad(set_to_none=not keeps_zeros)
-    for other in range(ranks):
-        program.train(reference, step, other)
-    program.train(actual, step, rank)
-    differences = []
-    for ours, theirs in zip(actual, reference, strict=True):
-        for (name, parameter), expected in zip(
-            ours.net.named_parameters(), theirs.net.parameters(), strict=True
-        ):
-            if expected.grad is not None:
-                expected.grad = expected.grad / ranks
-            if not _is_same(parameter.grad, expected.grad, "tied" in program.ways):
-                differences.append(f"seed {program.seed}, step {step}, rank {rank}: {name}")
-            for each in (parameter, expected):
-                if each.grad is not None:
-                    each.data -= 0.1 * each.grad.to_dense()
-    return next(iter(differences), None)
+    for rank in ranks:
+        program.train(models, step, rank)
+    gradients = {}
+    for number, model in enumerate(models):
+        for name, parameter in model.net.named_parameters():
+            gradients[number, name] = None
+            if parameter.grad is not None:
+                values = parameter.grad.to_dense() / len(ranks)
+                parameter.data -= 0.1 * values
+                # A table that is also used densely may be in a bucket.
+                gradients[number, name] = (
+                    values.numpy(),
+                    parameter.grad.is_sparse and "tied" not in program.ways,
+                )
+    return gradients
 
 
-def _is_same(actual, expected, may_densify):
+def first_difference(actual, expected):
+    for step, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        assert ours.keys() == theirs.keys()
+        for key, gradient in ours.items():
+            if not _is_same(gradient, theirs[key]):
+                return f"step {step}, model {key[0]}, {key[1]}"
+    return None
+
+
+def _is_same(actual, expected):
     if actual is None or expected is None:
         return actual is expected
-    is_laid_out_alike = may_densify or actual.is_sparse == expected.is_sparse
-    return is_laid_out_alike and torch.allclose(actual.to_dense(), expected.to_dense(), rtol=1e-3, atol=2e-5)
+    return actual[1] == expected[1] and (abs(actual[0] - expected[0]) <= 2e-5 + 1e-3 * abs(expected[0])).all()

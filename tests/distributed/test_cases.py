@@ -6,6 +6,7 @@ import pytest
 from torch.nn.parallel import DistributedDataParallel
 
 import ddpfix
+from ddpfix.torch_private.reducer import buffer_sync_counts_as_write
 
 from ..cases import CASES
 from ..oracle import assert_same_weights, differing_weights, reference_weights, trained_weights
@@ -28,7 +29,7 @@ ADVICE = {
     "used_outside_forward_and_dynamic": None,
     "reentrant_checkpoint_and_unused": STATIC,
     "reentrant_checkpoint_of_shared_layer": STATIC,
-    "two_views_through_batch_norm": {},
+    "two_views_through_batch_norm": NO_BUFFER_SYNC if buffer_sync_counts_as_write() else {},
     "two_backward_passes_of_one_forward": None,
     "used_only_in_unsynced_micro_step": SEARCH,
     "unfrozen_after_wrapping": None,

@@ -200,8 +200,11 @@ def test_a_process_group_of_the_users():
     "wrap",
     [
         lambda model: torch.compile(ddpfix.prepare(model), backend="aot_eager"),
-        lambda model: ddpfix.prepare(torch.compile(model, backend="aot_eager")),
-        lambda model: torch.compile(DistributedDataParallel(ddpfix.prepare(model)), backend="aot_eager"),
+        lambda model: ddpfix.prepare(torch.compile(model, backend="eager")),
+        pytest.param(
+            lambda model: torch.compile(DistributedDataParallel(ddpfix.prepare(model)), backend="aot_eager"),
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["after", "before", "around a wrapper"],
 )

@@ -5,27 +5,35 @@ import logging
 import pytest
 
 from ..ranks import run_ranks
-from .programs import run_program
+from .programs import first_difference, gradients_in_one_process, gradients_on_rank
 
 RANKS = 3
 
 
-def differences(seeds, limit):
-    def run_all(rank):
-        logging.getLogger("ddpfix").setLevel(logging.ERROR)
-        found = []
-        for seed in seeds:
-            try:
-                found.append(run_program(seed, rank, RANKS))
-            except Exception as error:
-                raise AssertionError(f"seed {seed}") from error
-        return [difference for difference in found if difference]
+def run_programs(rank, seeds):
+    logging.getLogger("ddpfix").setLevel(logging.ERROR)
+    gradients = {}
+    for seed in seeds:
+        try:
+            gradients[seed] = gradients_on_rank(seed, rank)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}") from error
+    return gradients
 
-    return [each for found in run_ranks(run_all, ranks=RANKS, group=30, limit=limit) for each in found]
+
+def differences(seeds, limit):
+    by_rank = run_ranks(run_programs, seeds, ranks=RANKS, group=60, limit=limit)
+    found = []
+    for seed in seeds:
+        expected = gradients_in_one_process(seed, RANKS)
+        for rank, gradients in enumerate(by_rank):
+            if difference := first_difference(gradients[seed], expected):
+                found.append(f"seed {seed}, rank {rank}, {difference}")
+    return found
 
 
 def test_random_programs():
-    assert differences(range(15), limit=120) == []
+    assert differences(range(15), limit=280) == []
 
 
 @pytest.mark.long

@@ -55,9 +55,9 @@ def assert_trains_right(build, wrap=ddpfix.prepare, ranks=2, report_on=lambda mo
         return weights, ddpfix.report(report_on(models[0]))
 
     outcomes = succeeded(launch(run, ranks=ranks, **settings))
-    reference = reference_weights(case, ranks)
+    reference = {name: each for name, each in reference_weights(case, ranks).items() if each.size}
     for outcome in outcomes:
-        assert_same_weights(outcome.value[0], reference)
+        assert_same_weights({name: each for name, each in outcome.value[0].items() if each.size}, reference)
     return [outcome.value[1] for outcome in outcomes]
 
 

@@ -207,6 +207,12 @@ def original_arguments(ddp: Any) -> object:
     return None
 
 
+def buffer_sync_counts_as_write() -> bool:
+    """Whether stock DDP's broadcast in a second forward spoils the graph of the first."""
+    code = getattr(getattr(DistributedDataParallel, "_sync_buffers", None), "__code__", None)
+    return code is not None and "_unsafe_preserve_version_counter" not in code.co_names
+
+
 def comm_hook_of(ddp: Any) -> tuple[Any, Any] | None:
     """(state, hook)"""
     return next(((state, hook) for hook, state in ddp._comm_hooks), None)

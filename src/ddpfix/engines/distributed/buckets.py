@@ -156,14 +156,19 @@ def _with_gradients(members: list[torch.Tensor], places: list[torch.Tensor]) -> 
 
 def _stand_in(members: Sequence[torch.Tensor]) -> torch.Tensor:
     """One value, expanded to the bucket's length. The reducer swaps its gradient for the bucket itself."""
+    value = members[0].new_zeros(1)
     size = sum(member.numel() for member in members)
-    stand_in = members[0].new_zeros(1).expand(size).detach().requires_grad_()
+    if value.is_complex():  # older reducers send only real numbers
+        value, size = value.real.clone(), 2 * size
+    stand_in = value.expand(size).detach().requires_grad_()
     stand_in.grad = stand_in.detach()
     return stand_in
 
 
 def _places(flat: Any, members: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Each gradient's part of a bucket, laid out like its parameter so that batched copies stay fast."""
+    if members[0].is_complex():
+        flat = torch.view_as_complex(flat.view(-1, 2))
     parts = flat.split([member.numel() for member in members])
     return [
         part.as_strided(member.shape, _dense_strides(member))

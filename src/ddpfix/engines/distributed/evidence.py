@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from ...reporting import Journal, Location, Rule
+from ...torch_private.reducer import buffer_sync_counts_as_write
 from . import rules
 from .buffers import NO_BUFFERS
 from .keywords import without_buffer_sync
@@ -102,6 +103,7 @@ class Evidence:
         self._all = (self._skipped, self._outside, self._nested, self._bypassed, self._changed, self._buffers)
         self._patterns: set[tuple[tuple[int, ...], tuple[int, ...]]] = set()
         self._is_repeated = self._accumulates = self._is_left_out = self._defeats_search = False
+        self._repeats_buffer_sync = False
         self._published: tuple[object, ...] | None = None
 
     def record(self, usage: Usage, names: Sequence[str], ranks: Collection[int], step: int) -> None:
@@ -112,7 +114,7 @@ class Evidence:
         self._nested.add([names[index] for index in usage.nested], ranks, step, usage.nested_line)
         self._bypassed.add([_NO_PARAMETER] * usage.bypassed, ranks, step, usage.bypass_line)
         self._is_repeated |= bool(usage.repeated)
-        self._accumulates |= usage.accumulates
+        self._accumulates |= usage.accumulates or usage.has_several_forwards
         self._defeats_search |= usage.defeats_search
         if len(self._patterns) < 2:
             self._patterns.add((usage.skipped, usage.repeated))
@@ -124,14 +126,18 @@ class Evidence:
             if status.usage is not None:
                 by_usage.setdefault(status.usage, []).append(rank)
             self._is_left_out |= not status.took_part
-            has_other_calls = status.buffers != NO_BUFFERS and status.calls != first.calls
+            has_buffers = status.buffers != NO_BUFFERS
+            has_other_calls = has_buffers and status.calls != first.calls
+            self._repeats_buffer_sync |= (
+                has_buffers and status.usage is not None and status.usage.has_several_forwards
+            )
             if status.buffers != first.buffers or has_other_calls:
                 self._buffers.add([_NO_PARAMETER], [first_rank, rank], step)
         for usage, ranks in by_usage.items():
             self.record(usage, names, ranks, step)
 
     def publish(self, journal: Journal) -> None:
-        verdict = self._advice(), self._is_repeated
+        verdict = self._advice(), self._is_repeated, self._repeats_buffer_sync
         if verdict == self._published and not any(sightings.has_news for sightings in self._all):
             return
         self._published = verdict
@@ -143,8 +149,12 @@ class Evidence:
                 sightings.publish(journal)
             sightings.has_news = False
         kwargs, reason = self._advice()
-        if kwargs is not None and self._buffers.seen:
+        spoils_graph = self._repeats_buffer_sync and buffer_sync_counts_as_write()
+        if kwargs is not None and (self._buffers.seen or spoils_graph):
             kwargs |= without_buffer_sync()
+            reason += (
+                " In this torch, a second forward overwrites buffers that the first saved." * spoils_graph
+            )
         journal.ddp_kwargs = kwargs
         journal.ddp_evidence = " ".join([*(sightings.sentence() for sightings in faults), reason])
 

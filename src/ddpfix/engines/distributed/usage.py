@@ -33,7 +33,8 @@ class Usage(NamedTuple):
     bypassed: bool = False
     bypass_line: Location | None = None
     defeats_search: bool = False  # DDP cannot see the outputs, or backward did not pass through them
-    accumulates: bool = False  # several forwards, or passes under no_sync
+    has_several_forwards: bool = False
+    accumulates: bool = False  # there were passes under no_sync
 
 
 class Observer:
@@ -131,7 +132,8 @@ class Observer:
             bypassed=is_bypassed,
             bypass_line=self._bypass_line if is_bypassed else None,
             defeats_search=defeats_search,
-            accumulates=self.accumulates or self._calls > 1,
+            has_several_forwards=self._calls > 1,
+            accumulates=self.accumulates,
         )
 
     def _line_that_uses(self, index: int) -> Location | None:
