@@ -32,5 +32,7 @@ class RandomState:
             is_same and self._numpy[2] == other._numpy[2] and bool((self._numpy[1] == other._numpy[1]).all())
         )
 
-    def has_same_gpu_state(self, other: "RandomState") -> bool:
-        return all(torch.equal(state, other._gpus[device]) for device, state in self._gpus.items())
+    def has_same_gpu_state(self, other: "RandomState", but: torch.device | None = None) -> bool:
+        return all(
+            device == but or torch.equal(state, other._gpus[device]) for device, state in self._gpus.items()
+        )

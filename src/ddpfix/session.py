@@ -12,6 +12,7 @@ from torch import nn
 
 from .compiling import uncompiled
 from .engines.distributed import DDP_INTERFACE, DistributedEngine
+from .engines.frameworks import LossScaleWatch
 from .engines.moving import device_of
 from .engines.parallel import SEAT, ForeignReplicas, ParallelEngine, Placement, is_in_replica, with_inputs_on
 from .guarding.guard import Guard
@@ -37,6 +38,7 @@ class Session:
         self._placement = Placement(options, self.journal)
         self._parallel = ParallelEngine(options, self.journal, self._patcher)
         self._foreign = ForeignReplicas(self.journal, self._patcher, options.skip)
+        self._loss_scale = LossScaleWatch(self.journal, options.skip)
         self._distributed: DistributedEngine | None = None
         self._obstacle: Obstacle | None = None
         self._may_become_whole = False
@@ -97,6 +99,7 @@ class Session:
             unwrap(replica)
         else:
             self._foreign.seat(model, replica)
+            self._loss_scale.look_for_trainer()
 
     def call(self, model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run, is_outermost = self._choose(model, name, (args, kwargs), torch.compiler.is_compiling())
@@ -112,7 +115,7 @@ class Session:
         """What to call, and whether the calls that it makes to the model are then left alone."""
         plain = partial(_call_plainly, model, name)
         if SEAT in model.__dict__:
-            return partial(self._foreign.call, model, plain), False
+            return partial(self._foreign.call, model, partial(self._loss_scale.call, plain)), False
         is_forward = name in ("forward", CALL)
         if self._is_left_alone(model) or not (is_forward or any(True for _ in tensors_in(arguments))):
             return plain, False
@@ -120,7 +123,10 @@ class Session:
             self._look_again(model)
         if self._distributed is not None and self._distributed.in_charge():
             self._has_company = True
-            run = partial(self._on_rank, partial(self._guarded, model, name, is_compiled, True), is_forward)
+            run: Run = partial(self._guarded, model, name, is_compiled, True)
+            run = partial(
+                self._on_rank, run if is_compiled else partial(self._loss_scale.call, run), is_forward
+            )
         elif self._obstacle is not None:
             return plain, False
         else:

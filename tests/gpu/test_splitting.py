@@ -232,6 +232,14 @@ def test_noise_that_cannot_be_held_still_is_called_unchecked():
     assert len(run.gpus) > 1
 
 
+def test_forward_that_seeds_the_generators_runs_whole():
+    def forward(net, x):
+        torch.manual_seed(7)
+        return Net.forward(net, x + torch.randint(9, x.shape, device=x.device))
+
+    assert "seeds" in whole_with_warning(model_of(forward))
+
+
 def test_elementwise_noise_does_not_hide_a_wrong_split():
     run = train(model_of(lambda net, x: net.first(x + torch.randn_like(x)).cumsum(0)), wrap=ddpfix.prepare)
     assert ["runs-whole" in warning for warning in run.warnings] == [True]

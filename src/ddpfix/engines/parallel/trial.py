@@ -92,6 +92,8 @@ class Trial:
             whole = self._run(split, None)
         if whole.error is not None:
             return self._after_error(whole.error, "a replica with the whole batch")
+        if not self._ends[0].has_same_gpu_state(self._start, but=self._devices[0]):
+            return Decision(False, reason="forward seeds every GPU's generator, so the replicas would race")
         still = self._still
         decision = self._compare(split, whole, still.tolerance or TOLERANCES[torch.float32])
         if decision.splits:
