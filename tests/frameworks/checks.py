@@ -67,7 +67,7 @@ def exchanges_of(kind, micro_steps, place="before"):
 
 def assert_names_the_fault(results, kind):
     for result in results:
-        assert kind.finding in result.findings if kind.finding else not result.findings
+        assert kind.finding in result.findings if kind.finding else not result.findings, str(result.report)
 
 
 def matrix(*axes, in_ci):

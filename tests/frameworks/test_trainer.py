@@ -187,8 +187,8 @@ def test_seq2seq_trainer_generates(start, tmp_path):
     assert_trained_right(results, one_device_weights(alone, samples))
     ids = torch.stack([sample["input_ids"] for sample in samples])
     expected = alone.eval().generate(input_ids=ids, num_beams=2, max_length=6)
-    assert results[0].seen["tokens"][:, : expected.shape[1]].tolist() == expected.tolist()
-    assert len(expected) == SAMPLES
+    # Seq2SeqTrainer keeps the rows with which it fills the ranks' last batches.
+    assert results[0].seen["tokens"][:SAMPLES, : expected.shape[1]].tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize(
