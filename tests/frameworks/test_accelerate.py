@@ -17,6 +17,18 @@ from .processes import in_one_process, on_ranks
 accelerate = pytest.importorskip("accelerate")
 
 PLACES = ["first", "before", "after"]  # before Accelerator(), then before or after accelerator.prepare
+# Accelerate hands back torch's DDP, which lacks the model's methods and has other keys. These two raise.
+NEED_THE_MODEL_ITSELF = {"training_through_own_method", "checkpoint_from_single_gpu"}
+KNOWN_WRONG = {
+    "buffers_registered_in_another_order": pytest.mark.xfail(
+        strict=True, reason="DDP's constructor pairs buffers by position before ddpfix meets it"
+    )
+}
+SAMPLE_CASES = [
+    pytest.param(name, marks=KNOWN_WRONG.get(name, ()))
+    for name, case in CASES.items()
+    if "ddp" in case.engines and name not in NEED_THE_MODEL_ITSELF
+]
 
 
 def set_up(kind, place, *, micro_steps=1, **settings):
@@ -87,8 +99,9 @@ def test_stock_gets_the_fault_wrong(kind):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("two_gpus")
 @pytest.mark.parametrize("place", ["before", "after"])
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "ddp" in case.engines])
+@pytest.mark.parametrize("name", SAMPLE_CASES)
 def test_sample_case(name, place):
     def run():
         accelerator = accelerate.Accelerator()
@@ -98,11 +111,10 @@ def test_sample_case(name, place):
                 return accelerator.prepare(ddpfix.prepare(model))
             return ddpfix.prepare(accelerator.prepare(model))
 
-        weights = trained_weights(CASES[name], wrap, accelerator.process_index)
-        return weights, reference_weights(CASES[name], ranks=2)
+        return trained_weights(CASES[name], wrap, accelerator.process_index)
 
-    for weights, reference in on_ranks(run):
-        assert_same_weights(weights, reference)
+    for weights in on_ranks(run):
+        assert_same_weights(weights, reference_weights(CASES[name], ranks=2))
 
 
 @pytest.mark.parametrize(
@@ -110,7 +122,8 @@ def test_sample_case(name, place):
 )
 def test_mixed_precision_gives_what_stock_gives_a_healthy_model(precision, place):
     stock, _ = on_ranks(train, models.Healthy, None, mixed_precision=precision)
-    assert differing_weights(stock.weights, one_device_weights(models.Healthy())), "no cast took place"
+    uncast = one_device_weights(models.Healthy())
+    assert max(abs(stock.weights[name] - uncast[name]).max() for name in uncast) > 1e-6
     results = on_ranks(train, models.Unused, place, mixed_precision=precision)
     untouched = one_device_weights(models.Unused(), steps=0)
     assert_trained_right(results, {**untouched, **stock.weights})
