@@ -213,6 +213,8 @@ def test_lora(start, build, place, checkpointing, tmp_path):
         model = (
             with_lora(ddpfix.prepare(build())) if place == "before" else ddpfix.prepare(with_lora(build()))
         )
+        if checkpointing:  # a reentrant one passes no gradient through frozen inputs
+            model.enable_input_require_grads()
         trainer = trainer_for(model, samples, tmp_path, micro_steps=2, gradient_checkpointing=checkpointing)
         with observed(model) as result:
             trainer.train()
