@@ -1,5 +1,7 @@
 """Models with no fault, some of which look as if they had one. Each builder gives (model, example)."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -59,7 +61,13 @@ def look_alikes():
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters()), self.groups
 
+        def update(self):
+            self.average = list(self.parameters())
+
         def forward(self, x):
+            held = SimpleNamespace(table={})
+            held.table.update(scale=self.scale)
+            held.scale = self.scale
             norms = x.detach().cpu().abs().sum(1) + torch.ones(len(x))
             x = x[:, self.order] * self.scale + self.shift.to(x.device)
             return super().forward(x / norms.to(x.device)[:, None])

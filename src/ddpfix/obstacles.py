@@ -1,5 +1,6 @@
 """Models that cannot be patched or replicated, and that therefore run as they are."""
 
+import sys
 from dataclasses import dataclass
 from itertools import chain
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from .reporting import Finding, Rule
+from .reporting.locations import stack
 
 LEFT_AS_IT_IS = Rule(
     name="left-as-it-is",
@@ -39,6 +41,8 @@ class Obstacle:
 
 def find_obstacle(model: nn.Module) -> Obstacle | None:
     """The gravest obstacle. Frameworks shard after `prepare`, so engines ask again when they start."""
+    if _is_run_by_deepspeed(model):
+        return Obstacle("", "is run by DeepSpeed, which exchanges its gradients", is_whole=False)
     mild = None
     devices = set()
     for path, module in model.named_modules():
@@ -65,6 +69,18 @@ def find_obstacle(model: nn.Module) -> Obstacle | None:
     if len(devices) > 1:
         return Obstacle("", f"is spread over {', '.join(sorted(map(str, devices)))}", is_whole=False)
     return mild
+
+
+def _is_run_by_deepspeed(model: nn.Module) -> bool:
+    """Below stage 3 it leaves no mark on the model, so look for its engine among the callers."""
+    engine = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
+    if engine is None:
+        return False
+    frames = (frame for frame in stack() if str(frame.f_globals.get("__name__")).startswith("deepspeed."))
+    return any(
+        isinstance(each, engine) and any(vars(module) is vars(model) for module in each.modules())
+        for each in (model, *(frame.f_locals.get("self") for frame in frames))
+    )
 
 
 def _is_sharded(module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """One prepared model's state, and the choice of an engine for each of its calls."""
 
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from .engines.frameworks import LossScaleWatch
 from .engines.moving import device_of
 from .engines.parallel import SEAT, ForeignReplicas, ParallelEngine, Placement, is_in_replica, with_inputs_on
 from .guarding.guard import Guard
+from .inspection.kinds import is_users
 from .obstacles import Obstacle, find_obstacle
 from .options import Options
 from .patching import Patcher
@@ -91,6 +93,10 @@ class Session:
             raise AttributeError(name)
         return getattr(self._distributed, name)
 
+    def before_scripting(self) -> None:
+        if self._distributed is not None:  # TorchScript would try to compile them
+            self._distributed.remove_hooks_on_children()
+
     def is_passive(self) -> bool:
         return not self._has_company and not (dist.is_available() and dist.is_initialized())
 
@@ -116,9 +122,13 @@ class Session:
         plain = partial(_call_plainly, model, name)
         if SEAT in model.__dict__:
             return partial(self._foreign.call, model, partial(self._loss_scale.call, plain)), False
-        is_forward = name in ("forward", CALL)
-        if self._is_left_alone(model) or not (is_forward or any(True for _ in tensors_in(arguments))):
-            return plain, False
+        is_forward = name in ("forward", "__call__", CALL)
+        if self._is_left_alone(model):
+            return self._nested(plain) if is_forward and model is self.model() else plain, False
+        if not is_forward and not any(True for _ in tensors_in(arguments)):
+            # `sample(n)` needs no engine. A library's, such as `save_pretrained`, needs nothing.
+            is_own = is_users(inspect.unwrap(getattr(plain_class(model), name)))
+            return partial(self._guarded, model, name, is_compiled, False) if is_own else plain, False
         if self._may_become_whole:
             self._look_again(model)
         if self._distributed is not None and self._distributed.in_charge():
@@ -138,16 +148,23 @@ class Session:
             elif len(gpus) > 1 and name != "generate":
                 self.journal.note(f"{name}() runs on the first GPU. Only its calls to forward are split.")
                 return partial(with_inputs_on, gpus[0], run), False
-        self._thread.is_inside = True
+        self._thread.is_inside, self._thread.is_in_method = True, not is_forward
         return run, True
 
     @uncompiled
     def _leave(self) -> None:
-        self._thread.is_inside = False
+        self._thread.is_inside = self._thread.is_in_method = False
 
     def _is_left_alone(self, model: nn.Module) -> bool:
         is_nested = getattr(self._thread, "is_inside", False) or is_in_replica()
         return is_nested or model is not self.model() or self._is_closed or is_tracing()
+
+    def _nested(self, plain: Run) -> Run:
+        """One of the model's own methods may call a framework's DDP, which then has to be adopted."""
+        is_in_method = getattr(self._thread, "is_in_method", False)
+        if is_in_method and self._distributed is not None and self._distributed.is_called_by_a_wrapper():
+            return partial(self._on_rank, plain, True)
+        return plain
 
     def _look_again(self, model: nn.Module) -> None:
         """Weights on `meta` may have been loaded by the first call."""
@@ -173,7 +190,10 @@ class Session:
     def _guard(
         self, model: nn.Module, name: str, arguments: Any, is_compiled: bool, is_rank: bool
     ) -> tuple[Guard | None, list[nn.Module]]:
-        device, sentry = device_of(model), self._patcher.sentry
+        sentry = self._patcher.sentry
+        device = device_of(model) or next(
+            (each.device for each in tensors_in(arguments) if each.is_cuda), None
+        )
         if device is None or self._obstacle is not None:
             return None, []
         if is_rank:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from .trees import HEAP_TYPE
+
 set_class = object.__dict__["__class__"].__set__
 
 
@@ -20,7 +22,7 @@ def look_alike(plain: type, bases: tuple[type, ...], namespace: dict[str, Any]) 
 def _silencer(plain: Any) -> type:
     # Python switches an instance's class only where both got their `__dict__` on top of the same base.
     base = plain
-    while base.__dictoffset__ and base.__base__ is not None and base.__flags__ & (1 << 9):
+    while base.__dictoffset__ and base.__base__ is not None and base.__flags__ & HEAP_TYPE:
         base = base.__base__
     namespace = {
         "__init_subclass__": lambda cls, **kwargs: None,

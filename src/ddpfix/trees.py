@@ -1,11 +1,11 @@
 """Nested arguments and results: take them apart, and put them together with the same types."""
 
+import contextlib
 import copy
-import dataclasses
 import enum
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from types import ModuleType, SimpleNamespace
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, torch.Size}
 )
+HEAP_TYPE = 1 << 9  # the flag of a class that is written in Python
 _MOST_DEPTH = 32
 
 
@@ -38,25 +39,39 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
         return dict(enumerate(value))
     if isinstance(value, Mapping):
         return dict(value.items())
-    if dataclasses.is_dataclass(kind) and not hasattr(value, "__dict__"):
-        names = (field.name for field in dataclasses.fields(kind))
-        return {Attribute(name): getattr(value, name) for name in names if hasattr(value, name)}
-    if _is_record(value):
-        return {Attribute(name): part for name, part in vars(value).items()}
+    if isinstance(value, SimpleNamespace) or _is_record(value):
+        return {Attribute(name): part for name, part in attributes_of(value).items()}
     return None
 
 
 def _is_record(value: Any) -> bool:
-    if isinstance(value, SimpleNamespace):
-        return True
-    kind = type(value)
+    is_special = callable(value) or isinstance(value, nn.Module | ModuleType | enum.Enum)
+    return not is_special and is_plain_class(type(value))
+
+
+def is_plain_class(kind: type) -> bool:
+    """With a finaliser, or with state kept in C, a copy of the attributes is not the same thing."""
+    is_all_python = kind is not object and all(base.__flags__ & HEAP_TYPE for base in kind.__mro__[:-1])
+    has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
     return (
-        hasattr(value, "__dict__")
+        bool(is_all_python and has_attributes)
         and kind.__new__ is object.__new__
-        and not callable(value)
         and not hasattr(kind, "__del__")
-        and not isinstance(value, nn.Module | ModuleType | enum.Enum)
     )
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in slots too, and past any `__getattr__`."""
+    attributes: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        attributes.update(object.__getattribute__(value, "__dict__"))
+    for base in type(value).__mro__:
+        if vars(base).get("__slots__"):
+            for name, slot in vars(base).items():
+                if type(slot) is MemberDescriptorType:
+                    with contextlib.suppress(AttributeError):
+                        attributes[name] = slot.__get__(value)
+    return attributes
 
 
 def rebuilt(template: Any, parts: Mapping[Any, Any]) -> Any:
@@ -79,7 +94,7 @@ def rebuilt(template: Any, parts: Mapping[Any, Any]) -> Any:
         return _rebuilt_mapping(template, parts)
     record = kind.__new__(kind)
     for key, part in parts.items():
-        if hasattr(record, "__dict__"):
+        if type(getattr(kind, key.name, None)) is not MemberDescriptorType:
             vars(record)[key.name] = part
         else:
             object.__setattr__(record, key.name, part)
@@ -136,3 +151,12 @@ def _mapped(
             result = rebuilt(value, changed)
     done[id(value)] = value, result
     return result
+
+
+def is_plain_entry(value: Any) -> bool:
+    """Whether it is made of integers, strings, devices and the like, as an entry in a log of calls is."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if type(value) in (list, tuple):
+        return all(map(is_plain_entry, value))
+    return type(value) in ATOMS and type(value) is not float

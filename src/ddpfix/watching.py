@@ -147,9 +147,12 @@ def running_module(root: nn.Module | None) -> str | None:
     found = None
     for frame in stack():
         code = frame.f_code
-        if code.co_argcount and (path := paths.get(id(frame.f_locals.get(code.co_varnames[0])))) is not None:
-            if not is_plumbing(code.co_filename) and code.co_varnames[0] == "self":
-                return path
+        # Reading this frame's own locals would tie it, and all the frames above, into a cycle.
+        if is_plumbing(code.co_filename):
             if found is None and code.co_name == CALL:  # a layer of torch's, or a hook
-                found = path
+                found = paths.get(id(frame.f_locals.get("self")))
+        elif (
+            code.co_argcount and (path := paths.get(id(frame.f_locals.get(code.co_varnames[0])))) is not None
+        ):
+            return path
     return found

@@ -21,6 +21,10 @@ class Net(nn.Module):
         return self.second(self.first(x).tanh())
 
 
+def model_of(forward):
+    return type("Model", (Net,), {"forward": forward})
+
+
 def batch(index, *shape):
     return torch.randn(shape or (6, 8), generator=torch.Generator().manual_seed(index)).cuda()
 

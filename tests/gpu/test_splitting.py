@@ -13,13 +13,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 
 import ddpfix
 
-from .parity import Net, assert_same, batch, plain_loss, split_right, train, whole_with_warning
+from .parity import Net, assert_same, batch, model_of, plain_loss, split_right, train, whole_with_warning
 
 pytestmark = pytest.mark.usefixtures("two_gpus")
-
-
-def model_of(forward):
-    return type("Model", (Net,), {"forward": forward})
 
 
 def labels(index, size):
@@ -226,7 +222,7 @@ def test_forward_that_takes_gradients_of_its_own():
 
 
 def test_noise_that_cannot_be_held_still_is_called_unchecked():
-    model = model_of(lambda net, x: Net.forward(net, x + torch.randint(9, x.shape, device=x.device)))
+    model = model_of(lambda net, x: Net.forward(net, x + torch.poisson(torch.ones_like(x))))
     run = train(model, wrap=ddpfix.prepare)
     assert ["unchecked-split" in warning for warning in run.warnings] == [True]
     assert len(run.gpus) > 1
@@ -235,7 +231,7 @@ def test_noise_that_cannot_be_held_still_is_called_unchecked():
 def test_forward_that_seeds_the_generators_runs_whole():
     def forward(net, x):
         torch.manual_seed(7)
-        return Net.forward(net, x + torch.randint(9, x.shape, device=x.device))
+        return Net.forward(net, x + torch.poisson(torch.ones_like(x)))
 
     assert "seeds" in whole_with_warning(model_of(forward))
 

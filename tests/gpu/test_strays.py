@@ -228,3 +228,18 @@ def test_healthy_part_of_a_faulty_model_runs_under_no_mode(strategy, two_gpus):
     del depths[1:]
     torch.testing.assert_close(model(batch(0)), first)
     assert {depth for depth, _ in depths[1:]} == {depths[0][0]}
+
+
+def test_own_methods_are_guarded_too(two_gpus):
+    class Model(Net):
+        def _decode(self, z):
+            return self.second(z + torch.ones(8))
+
+        def decode(self, z):
+            return self._decode(z)
+
+        def sample(self, count):
+            return self._decode(torch.zeros(count, 8))
+
+    model = ddpfix.prepare(Model().cuda())
+    torch.testing.assert_close(model.sample(2), model.decode(torch.zeros(2, 8).cuda()))

@@ -79,10 +79,10 @@ def _is_invisible(device):
     return ddpfix.report(model).engine
 
 
-def _is_freed(device):
+def _is_freed(device, build=Net):
     gc.disable()
     try:
-        model = ddpfix.prepare(Net().to(device))
+        model = ddpfix.prepare(build().to(device))
         model(torch.ones(4, 8, device=device)).sum().backward()
         weight = weakref.ref(model.first.weight)
         del model
@@ -102,6 +102,19 @@ def test_under_data_parallel(two_gpus):
 def test_under_ddp():
     results = run_ranks(lambda rank: (_is_invisible("cpu"), _is_freed("cpu")))
     assert results == [("DistributedDataParallel", True)] * 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_it_can_be_scripted_under_a_launcher():
+    assert run_ranks(lambda rank: len(torch.jit.script(ddpfix.prepare(Net()))(torch.ones(8)))) == [8, 8]
+
+
+def test_model_with_a_stray_is_freed_without_the_collector(two_gpus):
+    class Model(Net):
+        def forward(self, x):
+            return self.first(x) + torch.arange(8)
+
+    assert _is_freed("cuda", Model)
 
 
 def test_model_that_holds_itself_is_freed_by_the_collector(two_gpus):

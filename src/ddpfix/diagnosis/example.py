@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,28 +16,44 @@ from ..engines.parallel import advice
 from ..engines.parallel.running import in_replica, making_replicas
 from ..engines.parallel.splitting import Call, Split, positional_names
 from ..engines.parallel.trial import Trial
+from ..inspection.survey import Survey
 from ..options import Options
 from ..patching import Patcher
 from ..random_state import RandomState
 from ..replicas.building import throwaway_of
+from ..replicas.plan import Plan
+from ..replicas.shared_state import SharedState
 from ..reporting import Journal
-from ..torch_private.modules import IS_REPLICA, is_lazy
+from ..torch_private.modules import BACKWARD_HOOK_TABLES, IS_REPLICA, is_lazy
 from ..trees import map_tensors, tensors_in
 from ..wrapping import without_compiled_wrappers
 from .imagined_gpu import ImaginedGpu
+
+_EXAMPLE_FAILED = (
+    "ddpfix: this came from running `example`, which is a tensor, a tuple of arguments, a mapping of "
+    "keyword arguments, or a function that takes the model and returns a loss."
+)
 
 
 def try_example(model: nn.Module, example: Any, patcher: Patcher, journal: Journal, options: Options) -> None:
     home = device_of(model) or torch.device("cpu")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     state = RandomState(gpus if torch.cuda.is_initialized() else ())
+    survey = Survey(model)
+    shared = SharedState(survey, Plan(survey).redirected)
     try:
         with in_replica(), torch.inference_mode(False), without_compiled_wrappers(model):
             call = _run(model, _as_function(example, model), home, patcher, journal)
+            shared.restore()
             if call is not None and not any(map(is_lazy, model.parameters())):
                 _try_splitting(model, call, home, patcher, journal, options)
+    except Exception as error:
+        if hasattr(error, "add_note"):
+            error.add_note(_EXAMPLE_FAILED)
+        raise
     finally:
         state.restore()
+        shared.restore()
 
 
 def _as_function(example: Any, model: nn.Module) -> Callable[[nn.Module], Any]:
@@ -78,12 +95,13 @@ def _run(
     """Gives the arguments of the example's first call to the model."""
     calls: list[Call] = []
     with making_replicas():
-        twin = throwaway_of(model, home, {})
+        twin = throwaway_of(model, home, {}, as_parameters=True)
         replica = patcher.replica(twin, home, patcher.locate(model), slot=None, written=None, is_watched=True)
         imagined = ImaginedGpu(twin, patcher.sentry.witness(torch.device("cuda"), twin, ()))
+        patcher.repair(replica)
         for table in (vars(copy) for _, _, copy in replica.modules):
             del table[IS_REPLICA]
-        patcher.repair(replica)
+            table.update((name, OrderedDict()) for name in BACKWARD_HOOK_TABLES)
     held = (each for each in replica.objects if isinstance(each, torch.Tensor) and not each.is_cuda)
     imagined.leave_on_host(
         replica.substitutes.get(id(each), each) for each in held if id(each) not in replica.copies
@@ -114,9 +132,9 @@ def _try_splitting(
         journal.note("The example has fewer than two samples, so splitting it was not tried.")
         return
     with ImaginedGpu(model, lambda *_: True) if home.type == "cpu" else contextlib.nullcontext():
-        decision = Trial(patcher, patcher.locate(model), "forward", [home, home], options.gather).decide(
-            split
-        )
+        decision = Trial(
+            patcher, patcher.locate(model), "forward", [home, home], options.gather, split
+        ).decide()
     if decision.may_settle and not decision.splits:
         journal.note("The example's call changes the model, so its first trial split says little.")
     elif split.is_guess or decision.splits:

@@ -47,6 +47,8 @@ class ImaginedGpu(TorchFunctionMode):
         operands = operands_of(args, kwargs)
         if name in ("to", "type_as") and len(operands) == 2:
             side = self._side(operands[1])
+        elif name == "type":  # its argument may name the input's device
+            side = _EITHER
         bound = bound_operands(name, args, operands, lambda each: self._side(each) == _HOST)
         if {_HOST, _GPU} <= set(map(self._side, bound)):
             self._report(_CPU)

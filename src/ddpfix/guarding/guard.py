@@ -43,14 +43,16 @@ class Guard(TorchFunctionMode):
         self._device, self._copies, self._witness = device, copies, witness
         self._substitutes = substitutes or {}
         self._owns_one_gpu = owns_one_gpu  # else the script may name another one on purpose
-        self._has_spilled = False
+        self._has_spilled = self._has_asked_for_the_cpu = False
 
     def run(
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], quiet: Sequence[nn.Module] = ()
     ) -> Any:
         with self, resting(quiet, [self], self._device):
             result = function(*args, **kwargs)
-        if self._has_spilled:  # an accumulator that was made without a device, and then returned
+        if (
+            self._has_spilled and not self._has_asked_for_the_cpu
+        ):  # an accumulator that was made without a device, and then returned
             return map_tensors(lambda tensor: tensor.to(self._device), result)
         return result
 
@@ -67,6 +69,7 @@ class Guard(TorchFunctionMode):
             operands = operands_of(args, kwargs)
         if self._owns_one_gpu and (name in ("to", "cuda") or "device" in kwargs):
             args, kwargs = self._with_own_gpu(name, args, kwargs)
+        self._has_asked_for_the_cpu |= name == "cpu"
         if len(operands) > 1:
             first = operands[0].device
             if any(each.device != first for each in operands[1:]) or name == "_pack_padded_sequence":

@@ -11,7 +11,7 @@ from ..reporting import Location
 _CACHED_CODES = 4096
 _VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "STORE_FAST_LOAD_FAST")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
-_STATEMENT_ENDS = ("STORE_", "RETURN_", "POP_TOP", "POP_JUMP", "YIELD_")
+_STATEMENT_ENDS = ("STORE_", "DELETE_", "RETURN_", "POP_TOP", "POP_JUMP", "YIELD_")
 
 Lines = list[tuple[int, dis.Instruction]]
 
@@ -31,6 +31,7 @@ class Statement(NamedTuple):
     names: tuple[str, ...]
     strings: tuple[str, ...]
     stored_attribute: str | None
+    receiver: str | None  # the variable through which it stores an attribute or an item
 
 
 class Decoded(NamedTuple):
@@ -98,6 +99,8 @@ def _loads(lines: Lines, file: str) -> Iterator[Load]:
             chain, chain_line = [*(chain or [""]), value], line
             is_called = name == "LOAD_METHOD" or "NULL|self" in instruction.argrepr
             continue
+        if name in ("COPY", "DUP_TOP") and chain:  # the receiver of an augmented assignment
+            continue
         if chain:
             yield Load(tuple(chain), Location(file, chain_line), is_called)
             chain, is_called = [], False
@@ -111,9 +114,11 @@ def _loads(lines: Lines, file: str) -> Iterator[Load]:
 def _statements(lines: Lines, code: CodeType, file: str) -> Iterator[Statement]:
     names: list[str] = []
     strings: list[str] = []
-    first_line = None
+    first_line, previous, root = None, "", ""
     for line, instruction in lines:
         name, value = instruction.opname, instruction.argval
+        if name.startswith(_VARIABLE_LOADS):
+            root = value[-1] if isinstance(value, tuple) else value
         if name.startswith(_VARIABLE_LOADS) or name in _ATTRIBUTE_LOADS:
             names.extend(value if isinstance(value, tuple) else [value])
             first_line = first_line or line
@@ -122,5 +127,15 @@ def _statements(lines: Lines, code: CodeType, file: str) -> Iterator[Statement]:
             strings.extend(text for text in (value if type(value) is tuple else [value]) if type(text) is str)
         elif name.startswith(_STATEMENT_ENDS) and first_line:
             stored = value if name == "STORE_ATTR" else None
-            yield Statement(Location(file, first_line), tuple(names), tuple(strings), stored)
+            # An augmented assignment loads its receiver first, and any other last.
+            receiver = names[0] if previous.startswith(("SWAP", "ROT_")) else root
+            is_store = name in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+            yield Statement(
+                Location(file, first_line),
+                tuple(names),
+                tuple(strings),
+                stored,
+                receiver if is_store else None,
+            )
             names, strings, first_line = [], [], None
+        previous = name

@@ -1,9 +1,8 @@
 """Lists what an object holds directly."""
 
-import contextlib
 import weakref
 from collections.abc import Iterable
-from types import CellType, FunctionType, MemberDescriptorType
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from ..torch_private.modules import (
     children_of,
     is_compiled_wrapper,
 )
+from ..trees import ATOMS, attributes_of
 from .bytecode import decoded, names_in
 from .kinds import PLAIN_VALUES, Kind, kind_of
 
@@ -81,9 +81,15 @@ def _module_edges(module: nn.Module, is_registered: bool) -> Edges:
 
 def _items(values: Iterable[Any]) -> list[tuple[Key, Any]]:
     items = [(("item", index), part) for index, part in enumerate(values)]
+    if len(items) > _MOST_CONSTANTS and all(_is_plain_row(part) for _, part in items[:: len(items) // 8]):
+        return []
     if sum(type(part) is torch.Tensor for _, part in items) > _MOST_CONSTANTS:  # a log, not worth moving
         return [(key, part) for key, part in items if type(part) is not torch.Tensor]
     return items
+
+
+def _is_plain_row(value: Any) -> bool:
+    return type(value) in (list, tuple) and bool(value) and all(type(each) in ATOMS for each in value)
 
 
 def _function_edges(function: FunctionType) -> list[tuple[Key, Any]]:
@@ -110,20 +116,6 @@ def contents_of(cell: CellType) -> dict[None, Any]:
         return {None: cell.cell_contents}
     except ValueError:
         return {}
-
-
-def attributes_of(value: Any) -> dict[str, Any]:
-    """Those in slots too, and past any `__getattr__`."""
-    attributes: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError):
-        attributes.update(object.__getattribute__(value, "__dict__"))
-    for base in type(value).__mro__:
-        if vars(base).get("__slots__"):
-            for name, slot in vars(base).items():
-                if type(slot) is MemberDescriptorType:
-                    with contextlib.suppress(AttributeError):
-                        attributes[name] = slot.__get__(value)
-    return attributes
 
 
 def _referent(reference: Any) -> Any:

@@ -13,11 +13,10 @@ import torch
 from torch import nn
 
 from ..reporting.locations import is_installed, is_plumbing
-from ..trees import ATOMS
+from ..trees import ATOMS, HEAP_TYPE, is_plain_class
 
 GPU_NAME = re.compile(r"cuda:\d+")
 PLAIN_VALUES = ATOMS - {torch.device, str}
-_HEAP_TYPE = 1 << 9
 # They hold the model, but forward does not compute through them, and a copy would do harm.
 _NOT_HELPERS = (
     "accelerate.accelerator",
@@ -114,9 +113,7 @@ def _classify(kind: type) -> Kind | None:
         is_standard = home.partition(".")[0] in sys.stdlib_module_names and is_plumbing_class(base)
         if home.startswith(_NOT_HELPERS) or (is_standard and home not in _STANDARD_MIXINS):
             return None
-    # With a finaliser, or with state kept in C, a shallow copy is not the same thing.
-    is_plain = kind is not object and kind.__new__ is object.__new__ and not hasattr(kind, "__del__")
-    return Kind.OBJECT if is_plain else None
+    return Kind.OBJECT if is_plain_class(kind) else None
 
 
 def _file_of(kind: type) -> str:
@@ -126,7 +123,7 @@ def _file_of(kind: type) -> str:
 def is_plumbing_class(kind: type) -> bool:
     """Whether the class is torch's, Python's or ours."""
     is_built_in = kind.__module__ != "builtins" and kind.__module__ in sys.builtin_module_names
-    return not kind.__flags__ & _HEAP_TYPE or is_built_in or is_plumbing(_file_of(kind))
+    return not kind.__flags__ & HEAP_TYPE or is_built_in or is_plumbing(_file_of(kind))
 
 
 def is_library_class(kind: type) -> bool:

@@ -10,12 +10,13 @@ from torch import nn
 
 from ..reporting.locations import is_installed, is_plumbing
 from ..torch_private.modules import children_of
+from ..trees import attributes_of
 from .bytecode import decoded, names_in, strings_in
-from .edges import attributes_of, contents_of
+from .edges import contents_of
 from .kinds import Kind, is_library_class, is_plumbing_class, is_users, kind_of
 
 # `x.dtype` and `x.to` must not make the model's own `dtype` and `to` reachable.
-_AMBIGUOUS = frozenset({*dir(torch.Tensor), *dir(nn.Module)})
+_AMBIGUOUS = frozenset(name for kind in (torch.Tensor, nn.Module, dict, list, set, str) for name in dir(kind))
 _IMPLICIT = frozenset(
     {"__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__enter__", "__exit__"}
 )
@@ -78,7 +79,8 @@ class Reach:
         self._seen.add(id(function))
         self.code.append(Reached(function, module, instance))
         if depth == 0:
-            self._mention(names_in(code) | (strings_in(code) if is_users(function) else frozenset()))
+            looks_up_by_name = is_users(function) and "getattr" in names_in(code)
+            self._mention(names_in(code) | (strings_in(code) if looks_up_by_name else frozenset()))
         if depth < _HELPER_DEPTH:
             for helper in _helpers_of(function):
                 self.add_function(helper, module, None, 0 if is_users(helper) else depth + 1)

@@ -61,6 +61,7 @@ def repair(replica: Replica) -> None:
             tensor = table[name] = held[FORMER_PARAMETERS].get(name)
             held.pop(name, None)
             if tensor is not None and tensor is not parameter and not (is_detached and is_lazy(tensor)):
+                vars(tensor).update(vars(parameter))  # tags such as `no_weight_decay`
                 mark_as_parameter(tensor)
                 # Under no_grad torch detaches the copies, and a probe may filter on this.
                 if is_detached and parameter.requires_grad and not tensor.is_inference():

@@ -15,6 +15,7 @@ from ..reporting import Finding, Location, Rule
 from ..torch_private.modules import (
     FORWARD_HOOK_TABLES,
     HOOK_OPTION_TABLES,
+    STATISTICS,
     STATISTICS_LAYER,
     buffers_of,
     is_lazy,
@@ -36,7 +37,7 @@ def detect(survey: Survey) -> Iterator[Finding]:
         code = function.__code__
         if isinstance(instance, nn.Module) and code.co_argcount and is_users(function):
             for statement in decoded(code).statements:
-                if statement.stored_attribute and code.co_varnames[0] in statement.names:
+                if statement.stored_attribute and statement.receiver == code.co_varnames[0]:
                     yield finding(module, statement.stored_attribute, statement.location)
 
 
@@ -76,11 +77,16 @@ def repair(replica: Replica) -> None:
 def _watched(replica: Replica) -> Iterator[Watched]:
     seen, written, suspected = set(), replica.written, replica.plan.compared_names
     for path, original, _ in replica.modules:
-        if isinstance(original, STATISTICS_LAYER):
-            continue  # the first replica's statistics are the model's, as under stock DataParallel
+        # The first replica's statistics are the model's, as under stock DataParallel.
+        shared = STATISTICS if isinstance(original, STATISTICS_LAYER) else ()
         is_repacked = isinstance(original, nn.RNNBase)  # cuDNN moves its weights into one block
         for name, tensor in chain(parameters_of(original).items(), buffers_of(original).items()):
-            if tensor is None or (key := id(tensor)) in seen or (written is None and is_lazy(tensor)):
+            if (
+                tensor is None
+                or name in shared
+                or (key := id(tensor)) in seen
+                or (written is None and is_lazy(tensor))
+            ):
                 continue
             seen.add(key)
             label = f"{path}.{name}" if path else name

@@ -43,19 +43,23 @@ def replicas_of(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Mo
     ]
 
 
-def throwaway_of(model: nn.Module, device: torch.device, stand_ins: Mapping[int, torch.Tensor]) -> nn.Module:
-    """For a trial or a diagnosis: on any device, sharing no memory and no graph with the model."""
-    modules = list(model.modules())
-    sources = {id(each): stand_ins.get(id(each), each) for each in _tensors_of(modules)}
-    return _tree(
-        modules,
-        {
-            key: copy.deepcopy(source)
-            if is_lazy(source)
-            else source.detach().to(device if source.is_cuda else source.device, copy=True)
-            for key, source in sources.items()
-        },
-    )
+def throwaway_of(
+    model: nn.Module, device: torch.device, stand_ins: Mapping[int, torch.Tensor], *, as_parameters: bool
+) -> nn.Module:
+    """For a trial or a diagnosis: on any device, sharing no memory and no graph with the model.
+
+    With `as_parameters` its weights are true Parameters, so that it behaves as the model and not as a replica.
+    """
+    modules, tensors = list(model.modules()), {}
+    for original in _tensors_of(modules):
+        source = stand_ins.get(id(original), original)
+        if is_lazy(source):
+            own = copy.deepcopy(source)
+        else:
+            own = source.detach().to(device if source.is_cuda else source.device, copy=True)
+        is_wrapped = as_parameters and type(original) is nn.Parameter
+        tensors[id(original)] = nn.Parameter(own, original.requires_grad) if is_wrapped else own
+    return _tree(modules, tensors)
 
 
 def _is_on_cpu(tensor: torch.Tensor | None) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..inspection.bytecode import decoded, names_in
 from ..inspection.edges import edges_of
-from ..inspection.kinds import Kind, is_users
+from ..inspection.kinds import Kind, is_library_class, is_users
 from ..inspection.survey import CLASS_KEY, Node, Survey, class_of, name_of
 from ..torch_private.modules import is_compiled
 
@@ -16,6 +16,9 @@ _CODE = (Kind.FUNCTION, Kind.MODULE)
 _MUTABLE = (Kind.MODULE, Kind.OBJECT, Kind.DICT, Kind.LIST, Kind.SET)
 _MOST_COPIED_ITEMS = 100_000
 _SMALL = 64
+_CHANGING = frozenset(
+    {"add", "append", "appendleft", "clear", "extend", "insert", "pop", "setdefault", "update"}
+)
 
 
 class Plan:
@@ -36,6 +39,11 @@ class Plan:
         )
         # The first replica shares the model's weights, and a write through `.data` advances no version.
         self.compared_names = set(_names_written_in_place(survey))
+        self.named_globals = {
+            index: sorted(decoded(value.__code__).globals)
+            for index, (node, value) in enumerate(zip(self.nodes, survey.objects, strict=True))
+            if node.kind is Kind.FUNCTION and is_users(value)
+        }
         self.is_compiled = any(
             is_compiled(value)
             for value, node in zip(survey.objects, self.nodes, strict=True)
@@ -68,9 +76,11 @@ class Plan:
         )
 
     def _seeds(self, survey: Survey) -> set[int]:
-        seeds = set()
+        seeds, changed = set(), set(_names_of_changed_containers(survey))
         for index, (node, value) in enumerate(zip(self.nodes, survey.objects, strict=True)):
-            if node.kind in (Kind.MODULE, Kind.TENSOR, Kind.DEVICE) or _may_be_written(survey, index):
+            if node.kind in (Kind.MODULE, Kind.TENSOR, Kind.DEVICE) or _may_be_written(
+                survey, index, changed
+            ):
                 seeds.add(index)
             elif node.kind is Kind.FUNCTION and is_users(value):
                 code = decoded(value.__code__)
@@ -80,13 +90,31 @@ class Plan:
         return seeds
 
 
-def _may_be_written(survey: Survey, index: int) -> bool:
+def _may_be_written(survey: Survey, index: int, changed: Container[str | None]) -> bool:
     node, value = survey.nodes[index], survey.objects[index]
     if node.kind is Kind.OBJECT:
         return not type(value).__module__.startswith("torch.")
     if node.kind not in _MUTABLE:
         return False
-    return len(value) <= _SMALL or (len(value) <= _MOST_COPIED_ITEMS and survey.is_used(node.key))
+    return len(value) <= _SMALL or (
+        len(value) <= _MOST_COPIED_ITEMS and (name_of(node.key) in changed or _is_in_a_library(survey, node))
+    )
+
+
+def _is_in_a_library(survey: Survey, node: Node) -> bool:
+    return (
+        survey.is_used(node.key)
+        and is_library_class(type(survey.objects[node.parent]))
+        and node.key[0] == "attribute"
+    )
+
+
+def _names_of_changed_containers(survey: Survey) -> Iterator[str]:
+    """A large container is copied only where some statement may change it: most are vocabularies."""
+    for function in (reached.function for reached in survey.code if is_users(reached.function)):
+        for statement in decoded(function.__code__).statements:
+            if statement.receiver or not _CHANGING.isdisjoint(statement.names):
+                yield from statement.names
 
 
 def _names_written_in_place(survey: Survey) -> Iterator[str]:

@@ -6,12 +6,12 @@ from collections import OrderedDict, defaultdict, deque
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from ..inspection.edges import Edges, attributes_of, contents_of
+from ..inspection.edges import Edges, contents_of
 from ..inspection.kinds import Kind
 from ..inspection.survey import CLASS_KEY, class_of
 from ..subclassing import set_class
 from ..torch_private.modules import COMPILED_CALL
-from ..trees import rebuilt
+from ..trees import attributes_of, rebuilt
 from .replica import Replica
 from .shadows import REBOUND, Shadows
 from .writes import Namespace

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..inspection.edges import attributes_of, contents_of
+from ..inspection.edges import contents_of
 from ..torch_private.modules import FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, marks_of
+from ..trees import attributes_of
 
 _module_tables = itemgetter("_modules", *TENSOR_TABLES, *FORWARD_HOOK_TABLES)
 

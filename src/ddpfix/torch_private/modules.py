@@ -23,6 +23,7 @@ IS_REPLICA = "_is_replica"
 CALL = "_call_impl"
 REPLICATE = "_replicate_for_data_parallel"
 COMPILED_CHILD = "_orig_mod"
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 STATISTICS_LAYER = nn.modules.batchnorm._NormBase
 # What RNN layers derive from their weights, and keep up to date by themselves.
 RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs", "_flat_weights_names", "_all_weights"})
@@ -99,6 +100,10 @@ def backward_keeps_graph() -> bool:
 
 def at_end_of_backward(callback: Any) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def caches_parametrizations() -> bool:
+    return bool(nn.utils.parametrize._cache_enabled)
 
 
 def is_tracing() -> bool:

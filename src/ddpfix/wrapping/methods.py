@@ -13,17 +13,24 @@ _MODULE_API = frozenset(dir(nn.Module))
 
 
 def computing_methods(model: nn.Module, plain: type) -> Iterator[str]:
-    parts = {"forward", *children_of(model), *parameters_of(model), *buffers_of(model)}
-    seen = set(_MODULE_API)
-    for owner in plain.__mro__:
-        for name, member in vars(owner).items():
-            if name in seen:
-                continue
-            seen.add(name)
-            if name.startswith("_") or type(member) is not FunctionType or _is_deferred(member):
-                continue
-            if name == "generate" or not parts.isdisjoint(_names_behind_decorators(member)):
-                yield name
+    members = {name: member for owner in reversed(plain.__mro__) for name, member in vars(owner).items()}
+    mentions = {
+        name: _names_behind_decorators(member)
+        for name, member in members.items()
+        if type(member) is FunctionType and name not in _MODULE_API
+    }
+    computing = {"forward", *children_of(model), *parameters_of(model), *buffers_of(model)}
+    while found := {name for name, names in mentions.items() if not computing.isdisjoint(names)} - computing:
+        computing |= found
+    for name in mentions:
+        if (
+            (name in computing or name == "generate")
+            and not name.startswith("_")
+            and not _is_deferred(members[name])
+        ):
+            yield name
+    if members["forward"] is nn.Module.forward and members["__call__"] is not nn.Module.__call__:
+        yield "__call__"
 
 
 def _is_deferred(function: FunctionType) -> bool:

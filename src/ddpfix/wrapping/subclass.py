@@ -28,6 +28,7 @@ class Handler(Protocol):
 
     def call(self, model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
     def replicated(self, model: nn.Module, replica: nn.Module) -> None: ...
+    def before_scripting(self) -> None: ...
     def attribute(self, name: str) -> Any: ...
     def recipe(self, *, is_copy: bool) -> Callable[[nn.Module], nn.Module]: ...
 
@@ -138,6 +139,8 @@ def _reduce(model: nn.Module, protocol: int) -> Any:
 
 
 def _scriptable(model: nn.Module) -> nn.Module:
+    if (handler := handler_of(model)) is not None:
+        handler.before_scripting()
     view: Any = _plain_view(model)
     return view.__prepare_scriptable__() if hasattr(view, "__prepare_scriptable__") else view
 

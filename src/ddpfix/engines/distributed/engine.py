@@ -61,6 +61,12 @@ class DistributedEngine(WrapperInterface):
     def in_charge(self) -> bool:
         return self._has_company() or (not self._driver.is_closed and self._calling_wrapper() is not None)
 
+    def remove_hooks_on_children(self) -> None:
+        self._driver.child_tripwires.remove()
+
+    def is_called_by_a_wrapper(self) -> bool:
+        return self._calling_wrapper() is not None
+
     def call(
         self,
         run: Callable[..., Any],

@@ -65,6 +65,7 @@ class Member:
         self._lazy_layers = Tripwires()
         self.step = 1
         self._calls = 0
+        self._has_passed_in_call = False
         self.sync = SyncDecision(terms.may_sync)
         self._last_pass: tuple[object, ...] = ()
         self._status: Status | None = None
@@ -159,7 +160,7 @@ class Member:
         if not self.trains():
             return False
         self.equalise()
-        self.sync.is_in_call = True
+        self.sync.is_in_call, self._has_passed_in_call = True, False
         self._audit.saw_inputs(arguments, self.step)
         self.observer.call_began(self.root() or nn.Module(), is_forward, is_audited(self.step))
         return True
@@ -167,6 +168,8 @@ class Member:
     def close_call(self, result: Any) -> None:
         outputs = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
         self.observer.call_ended(result, is_audited(self.step))
+        if self._has_passed_in_call and not outputs:  # manual optimization: no backward is still to come
+            self.observer.end_pass()
         self.sync.call_ended(has_graph=bool(outputs))
         # This rank may have no gradient at all, and has to take part nevertheless.
         for node in {output.grad_fn for output in outputs}:
@@ -200,6 +203,7 @@ class Member:
         self.reduction.end()
         self.observer.end_pass()
         if self.sync.is_in_call:  # a second backward in this call has a forward, too
+            self._has_passed_in_call = True
             self.observer.call_began(self.root() or nn.Module(), is_forward=True, study=False)
 
     def status(self) -> Status:

@@ -4,9 +4,9 @@ from torch import nn
 
 from ...reporting import Finding, Journal
 from .boundary import line_of_forward
+from .decisions import Decision
 from .rules import RUNS_WHOLE, UNCHECKED_SPLIT
 from .splitting import Split
-from .trial import Decision
 
 
 def publish(journal: Journal, model: nn.Module, split: Split, decision: Decision) -> None:

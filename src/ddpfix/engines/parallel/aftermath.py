@@ -15,7 +15,7 @@ from ...trees import map_tensors, tensors_in
 from . import joins
 from .boundary import line_of_forward
 from .closeness import are_close
-from .decisions import Decisions
+from .decisions import Decision, Decisions
 from .guessing import Guesser
 from .joins import Unjoinable
 from .learning import Lessons, Replayer
@@ -23,7 +23,7 @@ from .rules import FOREIGN_SPLIT, TRIAL_SPLIT
 from .running import Outcome
 from .splitting import Call, Split
 from .state import Joined, join_writes
-from .trial import Decision, Trial
+from .trial import Trial
 
 _MOST_RETRIES = 20
 
@@ -45,7 +45,7 @@ class Aftermath:
         if len(calls) > 1 and firsts[0] is not None and firsts[0] is firsts[-1]:
             self._warn(model, "this kind of argument is not split, so every replica gets the whole batch")
         decision = self._decision(located, calls, sizes, dim, is_retry=False)
-        if decision.lessons is not None and decision.is_traced:
+        if decision.lessons is not None:
             self._check_losses(model, outcomes, sizes, decision.lessons)
         if not self._patcher.keeps_state or not any(each.writes for each in outcomes):
             return
@@ -75,7 +75,14 @@ class Aftermath:
         modes = torch.is_grad_enabled(), len(sizes), len(set(sizes)), 1 in sizes
         situation = self._decisions.situation("", shapes, located, modes)
         decision = self._decisions.get(situation)
-        if decision is None or (is_retry and self._decisions.count_retry(situation) <= _MOST_RETRIES):
+        is_due = decision is None or (
+            not is_retry and self._decisions.is_due_for_a_trial(situation, decision)
+        )
+        if (
+            decision is None
+            or is_due
+            or (is_retry and self._decisions.count_retry(situation) <= _MOST_RETRIES)
+        ):
             whole = _put_together(calls, sizes, dim)
             named = {
                 name: dim for name, value in whole.named() if dim and _has_length(value, dim, sum(sizes))
@@ -84,7 +91,7 @@ class Aftermath:
             home = next(tensors_in(whole[:2]), torch.empty(0)).device
             if len(split.sizes) < 2 or home.type != "cuda":
                 return Decision(True)
-            decision = Trial(self._patcher, located, "__call__", [home] * len(sizes), {}).decide(split)
+            decision = Trial(self._patcher, located, "__call__", [home] * len(sizes), {}, split).decide()
             self._decisions.remember(situation, decision)
         if decision.path and decision.reason == joins.CHANGES:
             self._warn(located[1][0], f"{decision.path.partition('<')[0]} is not what one device gives")
@@ -94,11 +101,11 @@ class Aftermath:
         self, model: nn.Module, outcomes: Sequence[Outcome], sizes: list[int], lessons: Lessons
     ) -> None:
         """Scripts take the plain mean, or the sum, of the replicas' losses."""
-        has_means = any(joins.counted_mean in each for each in lessons.leaves.values())
+        has_means = any({joins.counted_mean, joins.mean} & set(each) for each in lessons.leaves.values())
         for losses in zip(*(tensors_in(each.result) for each in outcomes), strict=False):
-            if not has_means or any(each.dim() for each in losses) or not losses[0].requires_grad:
+            if any(each.dim() for each in losses) or not losses[0].requires_grad:
                 continue
-            is_wrong = len(set(sizes)) > 1
+            is_wrong = has_means and len(set(sizes)) > 1
             if outcomes[0].trace is not None:
                 with torch.no_grad(), contextlib.suppress(Unjoinable):
                     joiner = Guesser(outcomes, sizes, {})

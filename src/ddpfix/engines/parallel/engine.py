@@ -18,20 +18,22 @@ from ...replicas.plan import Plan
 from ...replicas.writes import Special
 from ...reporting import Journal
 from ...reporting.locations import line_of, stack
-from ...torch_private.modules import is_lazy, runs_compiled_call
+from ...torch_private.modules import caches_parametrizations, is_lazy, runs_compiled_call
+from ...trees import tensors_in
 from ...wrapping import without_compiled_wrappers
 from . import advice
-from .decisions import Decisions, Situation
+from .decisions import Decision, Decisions, Situation
 from .guessing import Guesser
+from .hazards import caller_asks_for_gradients
 from .joining import Joiner
 from .joins import Unjoinable
 from .learning import Replayer
 from .rules import TRIAL_SPLIT, UNCOMPILED_REPLICAS
-from .running import Outcome, in_threads, keep_unused_gradients_none, making_replicas, run_replica
+from .running import Outcome, in_threads, in_turn, keep_unused_gradients_none, making_replicas, run_replica
 from .scalars import ScalarTrace
 from .splitting import Call, Split, positional_names
 from .state import join_writes
-from .trial import Decision, Trial, is_deliberate
+from .trial import Trial
 
 _MOST_RETRIES = 20
 _UNTRIED = Decision(splits=True)
@@ -55,7 +57,10 @@ class ParallelEngine:
         **kwargs: Any,
     ) -> Any:
         split = Split(Call(args, kwargs, positional_names(model.forward)), self.options.split, len(devices))
-        if len(split.sizes) < 2 or any(map(is_lazy, model.parameters())):
+        if split.batch == 0:
+            self.journal.note("A call with no tensor to split runs on the first GPU.")
+        # torch's cache of parametrized weights has one entry for the model and all its replicas.
+        if len(split.sizes) < 2 or caches_parametrizations() or any(map(is_lazy, model.parameters())):
             return run_whole(*args, **kwargs)
         with without_compiled_wrappers(model) as has_compiled_child:
             located = self.patcher.locate(model)
@@ -93,19 +98,22 @@ class _SplitCall:
         decision = self._decisions.get(situation)
         if decision is None and (TRIAL_SPLIT in self._options.skip or not self._split.is_guess):
             decision = _UNTRIED
-        if decision is not None:
-            if not decision.splits:
-                return run_whole()
+        if decision is not None and not decision.splits:
+            return run_whole()
+        last, has_failed = decision, False
+        if decision is not None and not self._decisions.is_due_for_a_trial(situation, decision):
             with contextlib.suppress(_Failed):
                 return self._run_split(decision, situation)
-        # A new kind of call, or one that took a path which the last trial did not.
+            has_failed = True  # it took a path which the last trial did not
         if (obstacle := find_obstacle(self._model)) is not None:
             self._journal.add(obstacle.finding())
             return run_whole()
         decision = self._trial()
+        if last is not None and not has_failed and decision.splits and decision.lessons is None:
+            decision = last  # a trial that does not fit any more takes nothing back
         if decision.may_settle and (decision.reason or not decision.splits):
             return self._run_whole_and_try_again(run_whole)
-        if self._decisions.count_retry(situation) > _MOST_RETRIES:
+        if has_failed and self._decisions.count_retry(situation) > _MOST_RETRIES:
             decision = Decision(False, reason="its results keep changing their form from call to call")
         if (decision := self._settle(situation, decision)).splits:
             try:
@@ -115,13 +123,15 @@ class _SplitCall:
         return run_whole()
 
     def _situation(self) -> Situation:
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), caller_asks_for_gradients()
         return self._decisions.situation(self._entry, self._split, self._located, modes)
 
     def _trial(self) -> Decision:
         with self._uncompiled():
-            trial = Trial(self._patcher, self._located, self._entry, self._devices, self._options.gather)
-            return trial.decide(self._split)
+            gather = self._options.gather
+            return Trial(
+                self._patcher, self._located, self._entry, self._devices, gather, self._split
+            ).decide()
 
     def _run_whole_and_try_again(self, run_whole: Callable[[], Any]) -> Any:
         """A layer that initialises itself from the first batch sees all of it."""
@@ -142,7 +152,11 @@ class _SplitCall:
     def _run_split(self, decision: Decision, situation: Situation, is_last_try: bool = False) -> Any:
         try:
             outcomes = self._run_replicas(decision)
-        except (RuntimeError, AssertionError) as refusal:  # torch's, of a model that it cannot replicate
+        except (
+            RuntimeError,
+            AssertionError,
+            IndexError,
+        ) as refusal:  # torch's, of a model that it cannot replicate
             outcomes = [Outcome(self._devices[0], error=refusal)]
         error = next((each.error for each in outcomes if each.error is not None), None)
         if error is not None:
@@ -154,12 +168,14 @@ class _SplitCall:
                     del error  # this frame is in its traceback
             reason = f"a replica raised {type(error).__name__}: {error}"
             raise _Failed(Decision(False, reason=reason, location=line_of(error)))
-        joiner = self._joiner(outcomes, decision)
         try:
+            joiner = self._joiner(outcomes, decision)
             result = joiner.join([each.result for each in outcomes], "output")
             writes = join_writes(joiner) if self._patcher.keeps_state else []
         except Unjoinable as failure:
             raise _Failed(Decision(False, reason=failure.reason, path=failure.path)) from None
+        if unused := joiner.unused_overrides():
+            self._journal.note(f"gather= names {unused}, which is not in some call's result.")
         for write, value in writes:
             write.apply(value)
             self._patcher.note_write(write.path, self._model)
@@ -171,7 +187,7 @@ class _SplitCall:
 
     def _must_raise(self, error: BaseException) -> bool:
         is_fatal = not isinstance(error, Exception) or isinstance(error, torch.cuda.OutOfMemoryError)
-        return is_fatal or is_deliberate(error) or TRIAL_SPLIT in self._options.skip
+        return is_fatal or TRIAL_SPLIT in self._options.skip
 
     def _joiner(self, outcomes: list[Outcome], decision: Decision) -> Joiner:
         sizes, gather = self._split.sizes, self._options.gather
@@ -186,7 +202,9 @@ class _SplitCall:
         patcher, devices = self._patcher, self._devices[: len(self._split.sizes)]
         is_watched = not isinstance(decision.written, set)  # no trial and no call has shown what it does
         is_guarded = is_watched or patcher.sentry.needs_guard(self._model, "forward", is_replicated=True)
-        jobs = []
+        jobs, inputs = [], list(tensors_in(self._split.call[:2])) if decision.inputs_given_gradients else []
+        for position in decision.inputs_given_gradients:
+            inputs[position].requires_grad_()
         with making_replicas():
             roots = replicas_of(self._model, devices)
             keep_unused_gradients_none(roots[0], len(roots))
@@ -202,7 +220,7 @@ class _SplitCall:
                 quiet = patcher.sentry.quiet_parts(root) if decision.lessons and (guard or trace) else []
                 jobs.append(functools.partial(run_replica, replica, forward, guard, trace, quiet=quiet))
         with self._uncompiled():
-            return in_threads(jobs, devices)
+            return in_turn(jobs, devices) if decision.shares_a_coin else in_threads(jobs, devices)
 
     def _uncompiled(self) -> Any:
         has_stance = self._located[0].is_compiled and hasattr(torch.compiler, "set_stance")

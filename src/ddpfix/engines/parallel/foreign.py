@@ -15,10 +15,10 @@ from ...reporting import Journal
 from ...reporting.locations import stack
 from ...trees import map_tensors
 from .aftermath import Aftermath
+from .decisions import EVERYTHING
 from .running import CallersModes, Outcome, keep_unused_gradients_none, making_replicas, run_replica
 from .scalars import ScalarTrace
 from .splitting import Call, positional_names
-from .trial import EVERYTHING
 
 SEAT = "_ddpfix_seat"
 _WATCHED_CALLS = 3

@@ -28,6 +28,7 @@ class Joiner:
         self.device = outcomes[0].device
         self.used_traces = False
         self._done: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        self._overridden: set[str | None] = set()
         self._depth = 0
 
     def leaf(self, parts: Parts, path: str, whole: Any, reduction: str | None) -> Any:
@@ -43,6 +44,9 @@ class Joiner:
     def logs_once(self, path: str, is_once: bool | None = None) -> bool:
         """Whether equal entries in a log are one entry on one device. A trial says so through `is_once`."""
         return True
+
+    def check_samples(self, scalars: Sequence[Scalar], path: str, whole: Any) -> None:
+        """In a trial, looks behind a reduction, which averages differences away."""
 
     def scalar_of_whole(self, whole: Any) -> Any:
         return whole
@@ -108,7 +112,9 @@ class Joiner:
         parts = self.parts([each.value for each in scalars], old)
         if reduction == "mean":
             parts = parts._replace(counts=[each.count for each in scalars])
-        return self.leaf(parts, path, value_of(whole), reduction)
+        joined = self.leaf(parts, path, value_of(whole), reduction)
+        self.check_samples(scalars, path, whole)
+        return joined
 
     def recomputed(self, scalars: Sequence[Scalar], path: str, whole: Any) -> Any:
         arguments = self._terms(
@@ -181,7 +187,12 @@ class Joiner:
             return None
         steps = [step.strip("]'") for step in path.replace("[", ".").split(".")]
         names = [".".join(steps[start:stop]) for stop in range(len(steps), 0, -1) for start in range(stop)]
-        return next((self._gather[name] for name in names if name in self._gather), None)
+        name = next((name for name in names if name in self._gather), None)
+        self._overridden.add(name)
+        return None if name is None else self._gather[name]
+
+    def unused_overrides(self) -> str:
+        return ", ".join(repr(name) for name in self._gather if name not in self._overridden)
 
 
 def value_of(value: Any) -> Any:

@@ -104,6 +104,12 @@ def root_sum_of_squares(parts: Parts) -> Any:
 
 def accumulated(parts: Parts) -> Any:
     """Each replica added its own share to the old value."""
+    if parts.old is Special.ABSENT and all(
+        type(value) is int or value is parts.old for value in parts.values
+    ):
+        return sum(
+            value for value in parts.values if value is not parts.old
+        )  # a new key in a table of counts
     if parts.old is Special.ABSENT or parts.old is None:
         raise Unjoinable("it had no value before")
     old = parts.old.to(parts.values[0].device) if is_tensor(parts.old) else parts.old

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from . import joins
 from .closeness import are_close
 from .joining import UNKNOWN, Joiner, value_of
@@ -20,6 +22,11 @@ NATURAL: dict[str | None, Join] = {
 # Where all the replicas' values are equal, these give nothing that `same` does not.
 _IMPLIED_BY_SAME = (joins.mean, joins.largest, joins.smallest, joins.overlaid)
 _SAMPLES = -1
+ANY_KEY = "[*]"  # ends a path whose one rule is for all the keys of a container
+
+
+class _TermsDiffer(Unjoinable):
+    """No other way of joining the scalar could be right, however near it came."""
 
 
 @dataclass
@@ -31,6 +38,8 @@ class Lessons:
     recomputed: dict[str, Any] = field(default_factory=dict)  # the function that makes a scalar
     checked: set[str] = field(default_factory=set)
     logs_of_chunks: set[str] = field(default_factory=set)
+    read_zero: bool = False  # Python read a zero from some chunk, as `max(count, 1)` may
+    may_be_chance: bool = False  # some join does not follow from how its value was computed
 
 
 class Learner(Joiner):
@@ -43,7 +52,21 @@ class Learner(Joiner):
         tolerance: float,
     ) -> None:
         super().__init__(outcomes, sizes, gather)
-        self.whole, self.lessons = whole, Lessons(tolerance)
+        self.whole, self.lessons = whole, Lessons(tolerance, read_zero=_read_zero(outcomes))
+        self.lessons.may_be_chance = bool(whole.trace and whole.trace.read_zero)
+
+    def check_samples(self, scalars: Sequence[Scalar], path: str, whole: Any) -> None:
+        if self.lessons.leaves[path] != (NATURAL.get(scalars[0].reduction),):
+            return
+        expected, parts = getattr(whole, "samples", None), [each.samples for each in scalars]
+        found = [each.to(expected.device) for each in parts if each is not None and expected is not None]
+        if expected is None or not found or {each.shape[1] for each in found} != {expected.shape[1]}:
+            return
+        rows = torch.cat(found)
+        if len(rows) != len(expected):  # what was reduced is itself a reduction, or a constant
+            self.lessons.may_be_chance |= not self.agrees(found[0], expected)
+        elif not self.agrees(rows, expected) and not self.agrees(rows.sort(0)[0], expected.sort(0)[0]):
+            raise _TermsDiffer(joins.CHANGES, path)
 
     def agrees(self, value: Any, whole: Any) -> bool:
         return are_close(value, whole, self.lessons.tolerance)
@@ -58,9 +81,10 @@ class Learner(Joiner):
 
     def leaf(self, parts: Parts, path: str, whole: Any, reduction: str | None) -> Any:
         results = {}
+        known = self.lessons.leaves.get(path) if path.endswith(ANY_KEY) else None
         natural = [NATURAL[reduction]] if reduction in NATURAL else []
         for join in (*natural, *joins.candidates(parts, whole)):
-            if joins.same in results and join in _IMPLIED_BY_SAME:
+            if (joins.same in results and join in _IMPLIED_BY_SAME) or join not in (known or [join]):
                 continue
             try:
                 result = joins.attempt(join, parts)
@@ -71,9 +95,10 @@ class Learner(Joiner):
                 if join in natural:
                     break
         if not results:
-            is_value = joins.is_tensor(whole) or parts_are_plain(parts)
+            is_value = joins.is_tensor(whole) or _are_plain(parts)
             raise Unjoinable(joins.CHANGES if is_value else f"a {type(whole).__name__} cannot be joined")
         self.lessons.leaves[path] = tuple(results)
+        self.lessons.may_be_chance |= joins.mean in results
         return next(iter(results.values()))
 
     def sequence(self, values: Sequence[Any], path: str, whole: Any) -> Any:
@@ -88,6 +113,8 @@ class Learner(Joiner):
             return UNKNOWN
         try:
             result = self.recomputed(scalars, path, whole)
+        except _TermsDiffer:
+            raise
         except Unjoinable:
             return UNKNOWN
         if not self.agrees(result, whole.value):
@@ -106,7 +133,11 @@ class Learner(Joiner):
         return value
 
 
-def parts_are_plain(parts: Parts) -> bool:
+def _read_zero(outcomes: Sequence[Outcome]) -> bool:
+    return any(each.trace and True in each.trace.read_zero for each in outcomes)
+
+
+def _are_plain(parts: Parts) -> bool:
     return all(
         isinstance(value, int | float | str | None) or hasattr(value, "shape") for value in parts.values
     )
@@ -122,6 +153,8 @@ class Replayer(Joiner):
     ) -> None:
         super().__init__(outcomes, sizes, gather)
         self._lessons = lessons
+        if _read_zero(outcomes) and not lessons.read_zero:
+            raise Unjoinable("forward read a zero from one chunk, which no trial has seen", "output")
 
     def logs_once(self, path: str, is_once: bool | None = None) -> bool:
         return path not in self._lessons.logs_of_chunks

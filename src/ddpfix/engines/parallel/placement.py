@@ -9,6 +9,7 @@ from torch import nn
 from ...obstacles import find_obstacle
 from ...options import Options
 from ...reporting import Journal
+from ...reporting.locations import stack
 from ...torch_private.modules import is_transformed
 from ...trees import map_tensors, tensors_in
 from .. import frameworks
@@ -48,7 +49,7 @@ class Placement:
             elif find_obstacle(model) is None:
                 move_model(model, home)
         gpus = self._gpus(home)
-        if len(gpus) > 1 and (is_transformed() or self._is_left_to_a_framework(model)):
+        if len(gpus) > 1 and (is_transformed() or _is_checkpointed() or self._is_left_to_a_framework(model)):
             gpus = gpus[:1]
         if not self._has_had_gpus and self._journal.devices == self._promised:
             self._describe(gpus)
@@ -74,6 +75,11 @@ class Placement:
         if is_ours_to_say and IDLE_GPUS.name not in self._options.skip:
             problem = "The model and its inputs are on the CPU, and the GPUs stay idle."
             self._journal.add(IDLE_GPUS.finding(problem=problem, action="it runs on the CPU."))
+
+
+def _is_checkpointed() -> bool:
+    """A checkpoint around the whole model replays the dropout of its inputs' GPU only."""
+    return any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame in stack())
 
 
 def with_inputs_on(device: torch.device, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...guarding.guard import Guard
 from ...guarding.resting import resting
+from ...random_state import RandomState
 from ...replicas.lease import Lease
 from ...replicas.replica import Replica
 from ...replicas.writes import Special, Write
@@ -116,6 +117,15 @@ def in_threads(jobs: Sequence[Callable[[], Outcome]], devices: Sequence[torch.de
     modes = CallersModes()
     workers: Any = [functools.partial(modes.run, job) for job in jobs]
     return parallel_apply(workers, [()] * len(jobs), devices=list(devices))
+
+
+def in_turn(jobs: Sequence[Callable[[], Outcome]], devices: Sequence[torch.device]) -> list[Outcome]:
+    """Each replica draws the same numbers on the host, as the one device would have."""
+    start, outcomes = RandomState(()), []
+    for job, device in zip(jobs, devices, strict=True):
+        start.restore()
+        outcomes += in_threads([job], [device])
+    return outcomes
 
 
 @contextlib.contextmanager

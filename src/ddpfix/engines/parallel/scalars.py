@@ -24,6 +24,7 @@ _REDUCTIONS = {
     **dict.fromkeys(("min", "amin", "all"), "min"),
     **dict.fromkeys(("mean", "nanmean"), "mean"),
 }
+_READING = ("__bool__", "__float__", "__index__", "__int__", "item")
 _NOT_ARITHMETIC = ("__get__", "__set__", "backward", "copy_", "requires_grad_")
 
 
@@ -35,6 +36,7 @@ class Scalar:
     function: Callable[..., Any] | None = None  # or else the arithmetic that made it from other scalars
     arguments: Any = None
     depth: int = 0
+    samples: torch.Tensor | None = None  # in a trial: a few numbers from each row of what was reduced
 
     def computed_from(self, arguments: Any) -> Any:
         assert self.function is not None
@@ -45,9 +47,10 @@ class Scalar:
 
 
 class ScalarTrace(TorchFunctionMode):
-    def __init__(self, on_reduction: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_reduction: Callable[[], None] = lambda: None, keeps_samples: bool = False) -> None:
         super().__init__()
-        self._on_reduction = on_reduction
+        self._on_reduction, self._keeps_samples = on_reduction, keeps_samples
+        self.read_zero: set[bool] = set()  # of each scalar that Python read: whether it was zero
         self._scalars: dict[int, Scalar] = {}
         self._kept: list[Any] = []  # so that no id is used twice
 
@@ -70,7 +73,10 @@ class ScalarTrace(TorchFunctionMode):
             and result.numel() == 1
         ):
             self._on_reduction()
-            self._remember(result, _reduced(result, func, args, kwargs))
+            scalar = _reduced(result, func, args, kwargs)
+            if self._keeps_samples:
+                scalar.samples = _samples_of(operands_of(args, kwargs)[0])
+            self._remember(result, scalar)
         return result
 
     def _arithmetic(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[torch.Tensor]) -> Any:
@@ -87,6 +93,8 @@ class ScalarTrace(TorchFunctionMode):
             elif others_are_small:
                 arguments = (args[0].clone(), *arguments[0][1:]), arguments[1]
         result = func(*args, **kwargs)
+        if isinstance(result, int | float) and name in _READING:
+            self.read_zero.add(not result)
         is_small = isinstance(result, torch.Tensor) and result.numel() <= _MOST_STACKED
         is_new = id(result) not in self._scalars  # `loss.float()` and its kin return the tensor itself
         if (
@@ -115,6 +123,13 @@ _LOSSES = {
     for name, function in vars(functional).items()
     if inspect.isfunction(function) and "reduction" in inspect.signature(function).parameters
 }
+
+
+def _samples_of(source: torch.Tensor) -> torch.Tensor | None:
+    if not source.dim() or not source.numel() or source.layout is not torch.strided or source.is_complex():
+        return None
+    rows = source.detach().reshape(len(source), -1)
+    return rows[:, :: 1 + rows.shape[1] // 16].clone()
 
 
 def _reduced(result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Scalar:

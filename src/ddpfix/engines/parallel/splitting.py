@@ -58,7 +58,8 @@ class Split:
         self.is_guess = False
         self.constants: list[Any] = []  # they may choose a branch, or be new on every call
         shape = tuple(entry for argument in self._arguments for entry in self._decide(argument))
-        self.structure = (shape, count, len(set(self.sizes)) == 1, 1 in self.sizes)
+        breaks_pairs = self.batch % 2 == 0 and any(size % 2 for size in self.sizes)
+        self.structure = (shape, count, len(set(self.sizes)) == 1, 1 in self.sizes, breaks_pairs)
         # Beside tensors on a GPU, those on the CPU are there on purpose: sequence lengths.
         self._moves_cpu_tensors = not any(_is_gpu_tensor(each.value) for each in self._seen.values())
 
@@ -94,7 +95,9 @@ class Split:
                 outside = {len(other.value) for other in tensors if not other.path.startswith(each.path)}
                 if len(lengths) > 1 or (len(each.value) in outside and len(first) not in outside):
                     return len(each.value)
-        return len(first)
+        # A time step or a temperature of length 1 may come before the batch.
+        is_scalar = first.numel() == 1 and len(tensors) > 1
+        return len(tensors[1].value if is_scalar else first)
 
     def _decide(self, argument: _Argument, above: tuple[int, ...] = ()) -> Iterator[tuple[Any, ...]]:
         value = argument.value

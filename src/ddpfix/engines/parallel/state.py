@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from ...replicas.writes import Special, Write
-from ...trees import ATOMS
+from ...trees import is_plain_entry
 from .joining import UNKNOWN, Joiner
 from .joins import Unjoinable
+from .learning import ANY_KEY
 from .running import Outcome
 
 Joined = list[tuple[Write, Any]]
@@ -35,8 +36,11 @@ def join_writes(joiner: Joiner, whole: Outcome | None = None) -> Joined:
             joined += [(each, each.value) for each in written[:1]]
         elif isinstance(write.holder, set) and write.key is Special.APPENDED:
             joined.append((write, [joiner.brought_home(item) for value in values for item in value]))
-        elif write.key is Special.APPENDED and all(map(_is_plain, values)):
+        elif write.key is Special.APPENDED and all(map(is_plain_entry, values)):
             joined.append((write, _log_entries(values, expected, joiner, path)))
+        elif path in unnamed and type(write.value) is int:  # a table of counts
+            parts = joiner.parts(values, write.old)
+            joined.append((write, joiner.leaf(parts, path + ANY_KEY, expected, None)))
         elif len(written) == 1 and write.old is Special.ABSENT and path in unnamed:
             joined.append((write, joiner.checked(joiner.brought_home(written[0].value), path, expected)))
         else:
@@ -60,14 +64,6 @@ def _log_entries(values: Sequence[list[Any]], whole: Any, joiner: Joiner, path: 
     if joiner.logs_once(path, None if whole is UNKNOWN else values[0] == whole) and is_equal:
         return values[0]
     return [item for value in values for item in value]
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if type(value) in (list, tuple):
-        return all(map(_is_plain, value))
-    return type(value) in ATOMS and type(value) is not float
 
 
 def _names_a_gpu(key: Any) -> bool:

@@ -1,57 +1,29 @@
 """Tries a guess: runs one call whole and split, on throwaway replicas, and compares."""
 
-import contextlib
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from ...inspection.kinds import is_library_class
 from ...patching import Patcher
-from ...random_state import RandomState
-from ...replicas.building import throwaway_of
 from ...replicas.plan import Plan
 from ...replicas.writes import Special
-from ...reporting import Finding, Location
 from ...reporting.locations import line_of
-from ...torch_private.modules import BACKWARD_HOOK_TABLES
+from . import hazards
 from .boundary import line_of_forward, stock_faults
 from .closeness import TOLERANCES
-from .joins import Unjoinable
-from .learning import Learner, Lessons
-from .running import Outcome, making_replicas, run_replica
-from .scalars import ScalarTrace
+from .decisions import Decision
+from .gradients import gradients_differ
+from .joins import CHANGES, Unjoinable
+from .learning import Learner
 from .splitting import Split
 from .state import join_writes
-from .stillness import NotForReplicas, Still, keeps_what_it_sees
+from .stillness import NotForReplicas
+from .trial_runs import Run, Runner
 
 _MOST_ALTERNATIVES = 4
-
-
-class _Everything:
-    def __contains__(self, item: object) -> bool:
-        return True
-
-
-EVERYTHING = _Everything()
-
-
-@dataclass(frozen=True)
-class Decision:
-    splits: bool
-    lessons: Lessons | None = None  # None: the joins are guessed
-    is_traced: bool = True
-    written: Container[str] = EVERYTHING  # the paths of the tensors that forward writes in place
-    reason: str = ""  # why it is not split, or not checked
-    path: str = ""  # of the result or the write that the reason is about
-    location: Location | None = None
-    override: Mapping[str, int | None] | None = None  # a `split=` that passed the trial
-    may_settle: bool = False  # forward changed the model, so the next trial may go differently
-    notes: tuple[str, ...] = ()
-    repaired: tuple[Finding, ...] = ()  # what stock DataParallel would have got wrong
-    writes: tuple[str, ...] = ()  # the paths of all that forward wrote
 
 
 class Trial:
@@ -62,66 +34,94 @@ class Trial:
         entry: str,
         devices: Sequence[torch.device],
         gather: Mapping[str, int | str],
+        split: Split,
     ) -> None:
-        self._patcher, self._located, self._entry = patcher, located, entry
-        self._devices, self._gather = devices, gather
-        self._model: nn.Module = located[1][0]
-        self._start = RandomState(devices)
-        self._ends: list[RandomState] = []
-        self._still = Still()
-        self._keeps_activations = False
-        self._stand_ins = dict(_stand_ins_for_zeros(self._model))
+        self._patcher, self._devices, self._gather, self._split = patcher, devices, gather, split
+        self._runner = Runner(patcher, located, entry, devices, split.call)
 
-    def decide(self, split: Split) -> Decision:
-        try:
-            return self._decide(split)
-        finally:
-            self._start.restore()
-            torch.clear_autocast_cache()
-
-    def _decide(self, split: Split) -> Decision:
-        if name := _module_with_gradient_hook(self._model):
-            return Decision(
-                False, reason=f"a backward hook on {name} would see one chunk's gradient at a time"
+    def decide(self) -> Decision:
+        split, runner = self._split, self._runner
+        if reason := hazards.gradient_hook(runner.model):
+            return Decision(False, reason=reason)
+        whole = runner.run(split, None)
+        if not isinstance(whole.outcome.error, torch.cuda.OutOfMemoryError | NotForReplicas | None):
+            runner.keeps_activations = True  # forward may take gradients of its own
+            whole = runner.run(split, None)
+        if refusal := self._refusal(whole):
+            return refusal
+        decision, chunks = self._compare(split, whole)
+        if decision.lessons is not None:
+            if hazards.has_own_backward(whole) and gradients_differ(
+                runner, split, whole, self._gather, decision.lessons
+            ):
+                return Decision(False, reason="its own backward gives other gradients when the call is split")
+            shares_a_coin = whole.still.has_drawn_a_coin or not whole.random_state.has_same_host_state(
+                runner.start
             )
-        whole = self._run(split, None)
-        if whole.error is not None and not isinstance(
-            whole.error, torch.cuda.OutOfMemoryError | NotForReplicas
-        ):
-            self._keeps_activations = True  # forward may take gradients of its own
-            whole = self._run(split, None)
-        if whole.error is not None:
-            return self._after_error(whole.error, "a replica with the whole batch")
-        if not self._ends[0].has_same_gpu_state(self._start, but=self._devices[0]):
-            return Decision(False, reason="forward seeds every GPU's generator, so the replicas would race")
-        still = self._still
-        decision = self._compare(split, whole, still.tolerance or TOLERANCES[torch.float32])
+            return replace(
+                decision,
+                notes=tuple(whole.still.remarks()),
+                shares_a_coin=shares_a_coin,
+                inputs_given_gradients=runner.inputs_given_gradients,
+            )
         if decision.splits:
-            return replace(decision, notes=tuple(still.remarks()))
-        if self._noise_differs():
-            return Decision(True, reason="the model draws noise of its own", may_settle=bool(whole.writes))
-        override = next(self._overrides_that_pass(split, whole, still.tolerance), None)
-        return replace(decision, override=override, may_settle=bool(whole.writes) and override is None)
+            return decision
+        may_settle = bool(whole.outcome.writes)
+        if self._noise_differs(whole, chunks):
+            return Decision(True, reason="the model draws noise of its own", may_settle=may_settle)
+        override = next(self._overrides_that_pass(whole), None)
+        return replace(decision, override=override, may_settle=may_settle and override is None)
 
-    def _compare(self, split: Split, whole: Outcome, tolerance: float) -> Decision:
-        outcomes = []
+    def _refusal(self, whole: Run) -> Decision | None:
+        if (error := whole.outcome.error) is not None:
+            may_settle = not isinstance(error, torch.cuda.OutOfMemoryError | NotForReplicas)
+            return replace(self._after_error(error, "a replica with the whole batch"), may_settle=may_settle)
+        if not whole.random_state.has_same_gpu_state(self._runner.start, but=self._devices[0]):
+            return Decision(False, reason="forward seeds every GPU's generator, so the replicas would race")
+        if hazards.writes_shared_memory(whole.outcome):
+            return Decision(
+                False, reason="forward writes memory that two of its tensors share", may_settle=True
+            )
+        if hazards.changes_hooks(whole.outcome):
+            return Decision(False, reason="forward removes a hook", may_settle=True)
+        if hazards.caller_asks_for_gradients() and hazards.has_result_upstream_of_another(
+            whole.outcome, self._split.batch
+        ):
+            return Decision(False, reason="the script could not take the gradient of one result by another")
+        return None
+
+    def _compare(self, split: Split, whole: Run) -> tuple[Decision, list[Run]]:
+        chunks = []
         for index in range(len(split.sizes)):
-            outcomes.append(self._run(split, index))
-            if (error := outcomes[-1].error) is not None:
-                return self._after_error(error, "a replica")
-        learner = Learner(outcomes, split.sizes, self._gather, whole, tolerance)
+            chunks.append(self._runner.run(split, index))
+            if (error := chunks[-1].outcome.error) is not None:
+                # What passes on the first GPU was not caused by the split. The real call raises it.
+                if (
+                    _is_users(error)
+                    and index
+                    and not self._runner.run(split, index, self._devices[0]).outcome.error
+                ):
+                    return Decision(True, may_settle=True), chunks
+                return self._after_error(error, "a replica"), chunks
+        outcomes = [each.outcome for each in chunks]
+        tolerance = whole.still.tolerance or TOLERANCES[torch.float32]
+        learner = Learner(outcomes, split.sizes, self._gather, whole.outcome, tolerance)
         try:
             with torch.no_grad():
-                learner.join([each.result for each in outcomes], "output", whole.result)
-                writes = join_writes(learner, whole) if self._patcher.keeps_state else []
-        except Unjoinable as error:
-            return Decision(False, reason=error.reason, path=error.path)
-        written = {write.path for write, _ in writes if write.key is Special.VALUES}
-        faults = stock_faults(split, outcomes, whole, learner.lessons, line_of_forward(self._model))
-        paths = tuple(write.path for write, _ in writes)
-        return Decision(
-            True, learner.lessons, learner.used_traces, written, repaired=tuple(faults), writes=paths
+                learner.join([each.result for each in outcomes], "output", whole.outcome.result)
+                writes = join_writes(learner, whole.outcome) if self._patcher.keeps_state else []
+        except Unjoinable as failure:
+            return Decision(False, reason=failure.reason, path=failure.path), chunks
+        # Results that are not numbers agree, whatever the split.
+        learner.lessons.may_be_chance |= hazards.has_nan(whole.outcome)
+        if hazards.cuts_sequences(whole, chunks):
+            return Decision(False, reason=CHANGES, path="output"), chunks
+        faults = stock_faults(
+            split, outcomes, whole.outcome, learner.lessons, line_of_forward(self._runner.model)
         )
+        written = {write.path for write, _ in writes if write.key is Special.VALUES}
+        decision = Decision(True, learner.lessons, learner.used_traces, written, repaired=tuple(faults))
+        return replace(decision, writes=tuple(write.path for write, _ in writes)), chunks
 
     def _after_error(self, error: BaseException, where: str) -> Decision:
         if not isinstance(error, Exception):
@@ -130,80 +130,25 @@ class Trial:
             return Decision(True, reason="the trial did not fit in the GPU's memory")
         if isinstance(error, NotForReplicas):
             return Decision(False, reason=str(error), location=error.location)
-        if is_deliberate(error) or not self._patcher.is_complete:
-            return Decision(True, may_settle=True)  # the real call raises it
+        if not self._patcher.is_complete:  # it may be the fault of a patch that is skipped
+            return Decision(True, may_settle=True)
         reason = f"{where} raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-        return Decision(False, reason=reason, location=line_of(error), may_settle=where != "a replica")
+        return Decision(False, reason=reason, location=line_of(error))
 
-    def _noise_differs(self) -> bool:
+    def _noise_differs(self, whole: Run, chunks: list[Run]) -> bool:
         """Draws that do not depend on the batch, such as a coin for teacher forcing, were the same in all."""
-        whole, *chunks = self._ends
-        return not whole.has_same_gpu_state(self._start) or not all(map(whole.has_same_host_state, chunks))
+        end = whole.random_state
+        is_same_on_host = all(
+            end.has_same_host_state(each.random_state) for each in chunks if not each.outcome.error
+        )
+        return not (is_same_on_host and end.has_same_gpu_state(self._runner.start))
 
-    def _overrides_that_pass(
-        self, split: Split, whole: Outcome, tolerance: float
-    ) -> Iterator[Mapping[str, Any]]:
-        for override in list(split.alternatives())[:_MOST_ALTERNATIVES]:
-            other = Split(split.call, override, len(self._devices))
-            if len(other.sizes) > 1 and self._compare(other, whole, tolerance).lessons is not None:
+    def _overrides_that_pass(self, whole: Run) -> Iterator[Mapping[str, Any]]:
+        for override in list(self._split.alternatives())[:_MOST_ALTERNATIVES]:
+            other = Split(self._split.call, override, len(self._devices))
+            if len(other.sizes) > 1 and self._compare(other, whole)[0].lessons is not None:
                 yield override
 
-    def _run(self, split: Split, index: int | None) -> Outcome:
-        device = self._devices[index or 0]
-        self._start.restore()
-        self._still = Still()
-        try:
-            with making_replicas():
-                root = throwaway_of(self._model, device, self._stand_ins)
-                replica = self._patcher.replica(
-                    root, device, self._located, slot=None, written=None, is_watched=True
-                )
-                replica.baselines = self._stand_ins
-                self._patcher.repair(replica)
-                args, kwargs = split.chunk(index, replica)
-        except Exception as error:
-            return Outcome(device, error=error)
-        guard = self._patcher.sentry.guard(root, device, replica, owns_one_gpu=True)
-        with (
-            torch.cuda.device(device if device.type == "cuda" else -1),
-            contextlib.nullcontext() if self._keeps_activations else _no_activations(),
-        ):
-            outcome = run_replica(
-                replica,
-                lambda: getattr(root, self._entry)(*args, **kwargs),
-                guard,
-                ScalarTrace(self._patcher.sentry.note_busy),
-                below=self._still,
-            )
-        if index is None:
-            self._ends.clear()
-        self._ends.append(RandomState(self._devices))
-        return outcome
 
-
-def is_deliberate(error: BaseException) -> bool:
-    """An error of the user's own class is their verdict on the call, not an accident of splitting it."""
+def _is_users(error: BaseException) -> bool:
     return not is_library_class(type(error))
-
-
-def _no_activations() -> Any:
-    def unpack(_: None) -> torch.Tensor:
-        raise RuntimeError("the trial kept no activations")
-
-    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, unpack)
-
-
-def _stand_ins_for_zeros(model: nn.Module) -> Iterator[tuple[int, torch.Tensor]]:
-    """A layer that starts at zero would hide what feeds it, and any split would pass."""
-    for count, weight in enumerate(model.parameters(), 1):
-        if weight.requires_grad and weight.is_floating_point() and not weight.any():
-            steps = torch.arange(weight.numel(), device=weight.device) % 1009 + count
-            yield id(weight), (0.1 * steps.square().float().sin()).reshape(weight.shape).to(weight.dtype)
-
-
-def _module_with_gradient_hook(model: nn.Module) -> str | None:
-    for path, module in model.named_modules():
-        hooks = (hook for table in BACKWARD_HOOK_TABLES for hook in vars(module)[table].values())
-        if path and any(map(keeps_what_it_sees, hooks)):
-            return path
-    return None
