@@ -48,7 +48,7 @@ def throwaway_of(
 ) -> nn.Module:
     """For a trial or a diagnosis: on any device, sharing no memory and no graph with the model.
 
-    With `as_parameters` its weights are true Parameters, so that it behaves as the model and not as a replica.
+    With `as_parameters` its weights are true Parameters, as the model's are and a replica's are not.
     """
     modules, tensors = list(model.modules()), {}
     for original in _tensors_of(modules):

@@ -17,7 +17,7 @@ _HEAVY_OPERATIONS = frozenset(
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d embedding embedding_bag
     lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
     scaled_dot_product_attention multi_head_attention_forward
-    """.split()  # noqa: SIM905
+    """.split()
 )
 
 

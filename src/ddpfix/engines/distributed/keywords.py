@@ -120,6 +120,7 @@ class Settings:
         return cls(
             bucket_bytes=_DEFAULT_BUCKET_BYTES if caps == _DEFAULT_BUCKET_BYTES[1:] else caps,
             as_views=ddp.gradient_as_bucket_view,
-            broadcasts_first_buffers=False,
+            # Its constructor paired them by position, which mixes up those that ranks order differently.
+            broadcasts_first_buffers=ddp.broadcast_buffers,
             broadcasts_buffers=ddp.broadcast_buffers,
         )
