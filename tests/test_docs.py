@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from ddpfix.simulator import why_unavailable
 
@@ -28,6 +29,8 @@ def test_snippets_run(page, tmp_path):
     code = "\n".join([READERS_SCRIPT, *snippets(page)])
     if re.search(r"ddpfix\.(simulate|verify)", code) and (reason := why_unavailable()):
         pytest.skip(reason)
+    if "load_checkpoint" in code and torch.__version__ < "2.6":
+        pytest.skip("it refuses pickles on this torch")
     (tmp_path / "page.py").write_text(code)
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -226,4 +226,6 @@ def test_private_names_of_modules_still_exist():
         lambda _: private.at_end_of_backward(lambda: seen.append(private.backward_keeps_graph()))
     )
     marked.sum().backward(retain_graph=True)
-    assert seen == [True]
+    marked.sum().backward()
+    assert seen[0]
+    assert not seen[1] or torch.__version__ < "2.6"

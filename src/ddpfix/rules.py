@@ -1,7 +1,7 @@
 """Every kind of finding, and every name that `skip=` takes."""
 
 from .engines import distributed, parallel
-from .engines.frameworks import TRAINER_SCALES_LOSS
+from .engines.loss_scale import TRAINER_SCALES_LOSS
 from .obstacles import LEFT_AS_IT_IS
 from .patches import PATCHES
 from .reporting import Rule

@@ -13,7 +13,7 @@ from torch import nn
 
 from .compiling import uncompiled
 from .engines.distributed import DDP_INTERFACE, DistributedEngine
-from .engines.frameworks import LossScaleWatch
+from .engines.loss_scale import LossScaleWatch
 from .engines.moving import device_of
 from .engines.parallel import SEAT, ForeignReplicas, ParallelEngine, Placement, is_in_replica, with_inputs_on
 from .guarding.guard import Guard

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Collection, Hashable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -119,7 +120,9 @@ class Sentry:
         key = dtype_probe.RULE.name, line
         if key not in self._seen and root is not None and running_module(root) is not None:
             self._seen.add(key)
-            self._journal.add(dtype_probe.finding(root, path, line))
+            codes = (frame.f_code for frame in stack() if not is_plumbing(frame.f_code.co_filename))
+            if not any(map(dtype_probe.expects_replicas, islice(codes, 1))):
+                self._journal.add(dtype_probe.finding(root, path, line))
 
     def settle_on_rank(self, model: nn.Module, device: torch.device) -> None:
         """Under DDP nothing is replicated, so unregistered modules move to the rank's GPU for good."""

@@ -19,15 +19,8 @@ accelerate = pytest.importorskip("accelerate")
 PLACES = ["first", "before", "after"]  # before Accelerator(), then before or after accelerator.prepare
 # Accelerate hands back torch's DDP, which lacks the model's methods and has other keys. These two raise.
 NEED_THE_MODEL_ITSELF = {"training_through_own_method", "checkpoint_from_single_gpu"}
-KNOWN_WRONG = {
-    "buffers_registered_in_another_order": pytest.mark.xfail(
-        strict=True, reason="DDP's constructor pairs buffers by position before ddpfix meets it"
-    )
-}
 SAMPLE_CASES = [
-    pytest.param(name, marks=KNOWN_WRONG.get(name, ()))
-    for name, case in CASES.items()
-    if "ddp" in case.engines and name not in NEED_THE_MODEL_ITSELF
+    name for name, case in CASES.items() if "ddp" in case.engines and name not in NEED_THE_MODEL_ITSELF
 ]
 
 

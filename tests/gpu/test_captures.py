@@ -269,7 +269,9 @@ def test_transformers_dtype_and_device_are_probes():
         def forward(self, x):
             return self.layer(x.to(self.dtype) + torch.ones(8, device=self.device))
 
-    assert "dtype-probe" in split_right(lambda: Model().double()).findings
+    found = split_right(lambda: Model().double()).findings
+    # transformers 4 has a fallback of its own, so there it is no fault.
+    assert ("dtype-probe" in found) == (int(transformers.__version__.split(".")[0]) >= 5)
 
 
 def test_skipping_a_patch_leaves_its_fault():

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -26,10 +27,15 @@ _PROBES = frozenset({"parameters", "named_parameters"})
 def detect(survey: Survey) -> Iterator[Finding]:
     for reached in survey.code:
         code = reached.function.__code__
-        if not _PROBES.isdisjoint(names_in(code)):
+        if not _PROBES.isdisjoint(names_in(code)) and not expects_replicas(code):
             for chain, location, is_called in decoded(code).loads:
                 if is_called and chain[-1] in _PROBES:
                     yield finding(survey.model, reached.module, location)
+
+
+def expects_replicas(code: CodeType) -> bool:
+    """Such code, transformers 4's for one, has a fallback for a module that lists no parameters."""
+    return not names_in(code).isdisjoint({FORMER_PARAMETERS, IS_REPLICA, "_named_members"})
 
 
 def finding(model: nn.Module, path: str, location: Location | None) -> Finding:

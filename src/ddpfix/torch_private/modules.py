@@ -95,7 +95,8 @@ def runs_compiled_call(frame: Any) -> bool:
 
 
 def backward_keeps_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()
+    """True where torch is too old to tell."""
+    return getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)()
 
 
 def at_end_of_backward(callback: Any) -> None:

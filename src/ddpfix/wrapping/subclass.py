@@ -70,11 +70,13 @@ def _routed(plain: type, name: str, handler: Handler) -> Callable[..., Any]:
 
 
 def _overrides(plain: Any, handler: Handler) -> dict[str, Any]:
+    plain_call = getattr(plain, CALL)
+
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A `forward` on the instance hides ours, and a replica's hooks need repairs before they run.
         if "forward" in self.__dict__ or IS_REPLICA in self.__dict__:
             return handler.call(self, CALL, args, kwargs)
-        return getattr(plain, CALL)(self, *args, **kwargs)
+        return plain_call(self, *args, **kwargs)
 
     def replicate(self: nn.Module) -> nn.Module:
         replica = getattr(plain, REPLICATE)(self)
