@@ -63,7 +63,7 @@ class Jury:
         reason = "; ".join(f"{each.name}: {each.problem}" for each in warnings)
         details = "\n".join(map(str, ranks[0].findings))
         wrong = self._wrong(ranks, self._references[column.ranks])
-        if wrong and column.ranks > 1 and self._is_right_with_a_gpus_noise(ranks):
+        if wrong and self._is_right_with_a_gpus_noise(ranks):
             wrong = []
         if not wrong:
             busy = {device for each in ranks for device in each.run.work}

@@ -79,13 +79,6 @@ def pixel_classes(batch: Batch, config: PreTrainedConfig) -> Inputs:
     return {**images(batch, config), "labels": batch.integers(0, 2, IMAGE_SIZE, IMAGE_SIZE)}
 
 
-def boxes(batch: Batch, config: PreTrainedConfig) -> Inputs:
-    classes, corners = batch.integers(0, 2, 6), batch.floats(6, 4).sigmoid() / 2
-    rows = zip(classes, corners, batch.lengths(6).tolist(), strict=True)
-    labels = [{"class_labels": kinds[:count], "boxes": places[:count]} for kinds, places, count in rows]
-    return {**images(batch, config), "labels": labels}
-
-
 def captions(batch: Batch, config: PreTrainedConfig) -> Inputs:
     return {**images(batch, config), **tokens(batch, config), "return_loss": True}
 

@@ -29,8 +29,6 @@ _MAMBA = {"mamba_d_head": 16}
 TEXT = {
     "bailing_hybrid": Entry(num_experts=4, num_expert_group=1, num_experts_per_token=2),
     "bamba": Entry(**_MAMBA, attn_layer_indices=[1]),
-    "falcon_h1": Entry(**_MAMBA),
-    "granitemoehybrid": Entry(**_MAMBA, layer_types=["linear_attention", "full_attention"]),
     "blt": Entry(
         encoder_hash_byte_group_size=[3], encoder_config=_BLT_PART, decoder_config=_BLT_PART, use_cache=False
     ),
@@ -48,6 +46,7 @@ TEXT = {
     "dots1": Entry(n_routed_experts=4, n_shared_experts=1, num_experts_per_tok=2),
     "dots3_note_text": Entry(**_DOTS3),
     "esm": Entry(pad_token_id=1, mask_token_id=4),
+    "falcon_h1": Entry(**_MAMBA),
     "gemma3n": Entry(excluded="needs timm and torchvision; its text model is gemma3n_text"),
     "gemma3n_text": Entry(num_kv_shared_layers=0, intermediate_size=48),
     "gemma4_assistant": Entry(excluded=_NEEDS_A_BACKBONE),
@@ -57,6 +56,7 @@ TEXT = {
         vision_config={"image_size": IMAGE_SIZE},
     ),
     "gpt_neo": Entry(attention_types=[[["global", "local"], 1]]),
+    "granitemoehybrid": Entry(**_MAMBA, layer_types=["linear_attention", "full_attention"]),
     "hunyuan_v1_dense": Entry(head_dim=8),
     "hunyuan_v1_moe": Entry(head_dim=8),
     "jamba": Entry(attn_layer_period=2, attn_layer_offset=1),
@@ -74,6 +74,7 @@ TEXT = {
     "nemotron": Entry(num_key_value_heads=2),
     "neomme": Entry(head_dim=16),
     "omniasr": Entry(audio_config=_WAVE_ENCODER),
+    "pegasus_x": Entry(block_size=4, num_global_tokens=2),
     "perceiver": Entry(
         d_latents=32, num_latents=8, num_self_attends_per_block=1, max_position_embeddings=batches.LENGTH
     ),
