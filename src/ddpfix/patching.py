@@ -90,8 +90,8 @@ class Patcher:
             survey = Survey(model)
             module = max((name for name, _ in model.named_modules() if path.startswith(name)), key=len)
             names = re.findall(r"[A-Za-z_]\w*", path.removeprefix(module))
-            lines = (survey.line_storing(name) or survey.line_loading(name, module) for name in names)
-            line = next(filter(None, lines), None)
+            loads = (survey.line_loading(name, module) for name in names)
+            line = survey.line_storing(names[-1] if names else "") or next(filter(None, loads), None)
             self._journal.add(lost_state.finding(module, path, line))
 
     def close(self) -> None:
