@@ -146,11 +146,15 @@ class Sentry:
 
 def running_module(root: nn.Module | None) -> str | None:
     """The path of the innermost module that is running. None outside the model."""
-    paths = {id(module): path for path, module in root.named_modules()} if root is not None else {}
+    frames = list(islice(stack(), 1, None))  # without this one, which would then hold itself
+    guarded = [index for index, frame in enumerate(frames) if frame.f_code is Guard.run.__code__]
+    if root is None or not guarded:
+        return None
+    paths = {id(module): path for path, module in root.named_modules()}
     found = None
-    for frame in stack():
+    # Reading a frame's locals keeps them alive, so the script's own frames, further out, are not read.
+    for frame in frames[: guarded[0]]:
         code = frame.f_code
-        # Reading this frame's own locals would tie it, and all the frames above, into a cycle.
         if is_plumbing(code.co_filename):
             if found is None and code.co_name == CALL:  # a layer of torch's, or a hook
                 found = paths.get(id(frame.f_locals.get("self")))

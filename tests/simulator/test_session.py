@@ -26,7 +26,7 @@ def snapshot():
         f"{name}.{key}": value
         for name, owner in owners.items()
         for key, value in vars(owner).items()
-        if key not in ("__warningregistry__", "__slotnames__", "next_id")
+        if key not in ("__warningregistry__", "__slotnames__", "next_id", "count")  # torch's own counters
     }
     native = (torch.overrides._get_current_function_mode_stack(), torch.get_device_module().__name__)
     return attributes, native
