@@ -43,7 +43,8 @@ bench: $(VENV)/.dev
 	for step in ddp_step parallel_step; do \
 		$(BIN)/python benchmarks/$$step.py && \
 		$(BIN)/python benchmarks/$$step.py --scale 10 --rounds 15 && \
-		$(BIN)/python benchmarks/$$step.py --memory || exit 1; \
+		$(BIN)/python benchmarks/$$step.py --memory && \
+		$(BIN)/python benchmarks/$$step.py --memory --scale 10 --steps 0 || exit 1; \
 	done
 
 sweep: $(VENV)/.dev

@@ -32,6 +32,7 @@ STOCK = {
     "find_unused": {"find_unused_parameters": True},
     "static_graph": {"static_graph": True},
 }
+PEAK_STEPS = 20
 WARM_UP = 12  # ddpfix studies the first eight steps
 
 
@@ -122,7 +123,9 @@ def time_steps(scale, rounds):
         stock = [wrapping for wrapping in STOCK if STOCK[wrapping] or not with_unused]  # the defaults raise
         steps = {wrapping: training_step(name, wrapping, scale) for wrapping in ("ddpfix", *stock)}
         times = alternate(steps, rounds, WARM_UP, wall_seconds if HAS_GPUS else process_seconds)
-        ratios = [median_ratio(times["ddpfix"], times[each]) if each in times else None for each in STOCK]
+        ratios = [
+            f"{median_ratio(times['ddpfix'], times[each]):.3f}" if each in times else None for each in STOCK
+        ]
         rows.append([name, 1000 * statistics.median(times["ddpfix"]), *ratios])
     return rows
 
@@ -167,11 +170,16 @@ def on_ranks(job):
 def print_memory(scale, steps):
     rows = []
     for name in list(MODELS)[:2]:
-        early, ours = on_ranks(partial(measure_memory, name, "ddpfix", scale, steps))
-        _, stock = on_ranks(partial(measure_memory, name, "defaults", scale, steps))
-        rows.append([name, ours, ours / stock, ours / early])
-    print(f"Peak memory of a rank ({'GPU' if HAS_GPUS else 'resident set'}) over {steps} steps")
-    print(table(["model", "MiB", "to defaults", f"to step {steps // 10}"], rows))
+        ours, stock = (
+            on_ranks(partial(measure_memory, name, each, scale, PEAK_STEPS))[1]
+            for each in ("ddpfix", "defaults")
+        )
+        rows.append([name, ours, f"{ours / stock:.3f}"])
+    print(f"Peak memory of a rank ({'GPU' if HAS_GPUS else 'resident set'}) over {PEAK_STEPS} steps")
+    print(table(["model", "MiB", "to defaults"], rows))
+    if steps:
+        early, late = on_ranks(partial(measure_memory, name, "ddpfix", scale, steps))
+        print(f"{name}: the peak at step {steps} is {late / early:.3f} of that at step {steps // 10}")
 
 
 def main():
@@ -179,7 +187,7 @@ def main():
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of layers")
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--memory", action="store_true")
-    parser.add_argument("--steps", type=int, default=2000, help="for --memory")
+    parser.add_argument("--steps", type=int, default=2000, help="over which --memory measures growth, or 0")
     arguments = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     where = f"{torch.cuda.get_device_name()} and NCCL" if HAS_GPUS else "the CPU and gloo"

@@ -13,10 +13,9 @@ import logging
 import multiprocessing
 import os
 import statistics
-from functools import partial
 
 import torch
-from ddp_step import HAS_GPUS, Bert, peak_mebibytes, wall_seconds
+from ddp_step import HAS_GPUS, PEAK_STEPS, Bert, peak_mebibytes, wall_seconds
 from measuring import alternate, median_ratio, process_seconds, table
 from torch import nn
 
@@ -88,9 +87,9 @@ def machine(device):
     return contextlib.nullcontext() if HAS_GPUS or device == "cpu" else ddpfix.simulate(gpus=2)
 
 
-def training_step(build, wrap, device, scale):
+def training_step(build, wrap, device, scale, length=None):
     torch.manual_seed(0)
-    model, batch = wrap(build(scale).to(device)), Bert.batch().to(device)
+    model, batch = wrap(build(scale).to(device)), Bert.batch()[:, :length].to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 
     def step():
@@ -106,12 +105,16 @@ def time_row(name, scale, rounds):
     with machine(device):
         steps = {"ours": training_step(*ours, device, scale), "theirs": training_step(*theirs, device, scale)}
         times = alternate(steps, rounds, 3, wall_seconds if HAS_GPUS else process_seconds)
-    return [name, 1000 * statistics.median(times["ours"]), median_ratio(times["ours"], times["theirs"])]
+    return [
+        name,
+        1000 * statistics.median(times["ours"]),
+        f"{median_ratio(times['ours'], times['theirs']):.3f}",
+    ]
 
 
-def measure_memory(build, wrap, scale, steps):
+def measure_memory(build, wrap, scale, steps, length):
     with machine("cuda"):
-        step = training_step(build, wrap, "cuda", scale)
+        step = training_step(build, wrap, "cuda", scale, length)
         for _ in range(steps // 10):
             step()
         early = peak_mebibytes()
@@ -120,15 +123,22 @@ def measure_memory(build, wrap, scale, steps):
         return early, peak_mebibytes()
 
 
-def memory_row(name, scale, steps):
+def print_memory(scale, steps):
+    name = list(ROWS)[-1]
     _, ours, theirs = ROWS[name]
     # Else the allocator's own caches, one for each new thread, grow more than anything measured here.
     os.environ.setdefault("MALLOC_ARENA_MAX", "1")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        (early, peak), (_, baseline) = (
-            pool.apply(partial(measure_memory, *each, scale, steps)) for each in (ours, theirs)
+        peak, baseline = (
+            pool.apply(measure_memory, (*each, scale, PEAK_STEPS, None))[1] for each in (ours, theirs)
         )
-    return [name, peak, peak / baseline, peak / early]
+        print(f"Peak memory ({'GPU' if HAS_GPUS else 'resident set'}) over {PEAK_STEPS} steps")
+        print(table(["model", "MiB", "ratio"], [[name, peak, f"{peak / baseline:.3f}"]]))
+        if steps:
+            early, late = pool.apply(measure_memory, (*ours, scale, steps, 2))
+            print(
+                f"With 2 tokens a row, the peak at step {steps} is {late / early:.3f} of that at step {steps // 10}"
+            )
 
 
 def main():
@@ -136,14 +146,12 @@ def main():
     parser.add_argument("--scale", type=int, default=1, help="multiplies the number of layers")
     parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--memory", action="store_true")
-    parser.add_argument("--steps", type=int, default=2000, help="for --memory")
+    parser.add_argument("--steps", type=int, default=2000, help="over which --memory measures growth, or 0")
     arguments = parser.parse_args()
     where = torch.cuda.get_device_name() if HAS_GPUS else "SIMULATED GPUs (the host's cost only)"
     print(f"One process on {where}, torch {torch.__version__}, scale {arguments.scale}")
     if arguments.memory:
-        rows = [memory_row(list(ROWS)[-1], arguments.scale, arguments.steps)]
-        print(f"Peak memory ({'GPU' if HAS_GPUS else 'resident set'}) over {arguments.steps} steps")
-        print(table(["model", "MiB", "ratio", f"to step {arguments.steps // 10}"], rows))
+        print_memory(arguments.scale, arguments.steps)
     else:
         rows = [time_row(name, arguments.scale, arguments.rounds) for name in ROWS]
         print(table(["step", "ms", f"median ratio of {'wall' if HAS_GPUS else 'process'} time"], rows))
