@@ -106,7 +106,9 @@ def check_random_model(seed):
 
 
 @pytest.mark.filterwarnings("ignore:ddpfix")
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 1000), marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "seeds", [(*range(30), 43, 133), pytest.param(range(30, 1000), marks=pytest.mark.long)]
+)
 @pytest.mark.timeout(1800)
 def test_each_call_gives_the_one_device_result(seeds):
     for seed in seeds:

@@ -1,5 +1,6 @@
 """Whether two results agree to the precision that they were computed in."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,6 +35,29 @@ def are_close(first: Any, second: Any, tolerance: float, depth: int = 0) -> bool
         and ours.keys() == theirs.keys()
         and all(are_close(part, theirs[key], tolerance, depth + 1) for key, part in ours.items())
     )
+
+
+def samples_of(source: torch.Tensor) -> torch.Tensor | None:
+    """A few numbers from each row."""
+    if not source.dim() or not source.numel() or source.layout is not torch.strided or source.is_complex():
+        return None
+    rows = source.detach().reshape(len(source), -1)
+    return rows[:, :: 1 + rows.shape[1] // 16].clone()
+
+
+def rows_agree(
+    parts: Sequence[torch.Tensor | None], whole: torch.Tensor | None, tolerance: float
+) -> bool | None:
+    """Whether the chunks' samples are the whole's, in any order. None where they are not its rows at all."""
+    found = [each for each in parts if each is not None]
+    if (
+        whole is None
+        or {each.shape[1] for each in found} != {whole.shape[1]}
+        or sum(map(len, found)) != len(whole)
+    ):
+        return None
+    rows = torch.cat([each.to(whole.device) for each in found])
+    return are_close(rows, whole, tolerance) or are_close(rows.sort(0)[0], whole.sort(0)[0], tolerance)
 
 
 def _is_tensor(value: Any) -> bool:

@@ -15,6 +15,7 @@ from ...replicas.writes import Special
 from ...reporting.locations import is_installed, is_plumbing, stack
 from ...torch_private.modules import BACKWARD_HOOK_TABLES
 from ...trees import tensors_in
+from .closeness import rows_agree
 from .running import Outcome
 from .stillness import keeps_what_it_sees
 from .trial_runs import Run
@@ -51,6 +52,14 @@ def cuts_sequences(whole: Run, chunks: Sequence[Run]) -> bool:
         ):
             return True
     return False
+
+
+def changes_scores(whole: Run, chunks: Sequence[Run], tolerance: float) -> bool:
+    """A wrong split may leave a few predicted classes as they are, and only their scores show it."""
+    if any(each.is_floating_point() and each.dim() > 1 for each in tensors_in(whole.outcome.result)):
+        return False
+    last = [run.still.scores[-1] if run.still.scores else None for run in (whole, *chunks)]
+    return rows_agree(last[1:], last[0], tolerance) is False
 
 
 def caller_asks_for_gradients() -> bool:

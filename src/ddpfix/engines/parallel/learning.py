@@ -4,10 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from . import joins
-from .closeness import are_close
+from .closeness import are_close, rows_agree
 from .joining import UNKNOWN, Joiner, value_of
 from .joins import Join, Parts, Unjoinable
 from .running import Outcome
@@ -59,14 +57,12 @@ class Learner(Joiner):
         if self.lessons.leaves[path] != (NATURAL.get(scalars[0].reduction),):
             return
         expected, parts = getattr(whole, "samples", None), [each.samples for each in scalars]
-        found = [each.to(expected.device) for each in parts if each is not None and expected is not None]
-        if expected is None or not found or {each.shape[1] for each in found} != {expected.shape[1]}:
-            return
-        rows = torch.cat(found)
-        if len(rows) != len(expected):  # what was reduced is itself a reduction, or a constant
-            self.lessons.may_be_chance |= not self.agrees(found[0], expected)
-        elif not self.agrees(rows, expected) and not self.agrees(rows.sort(0)[0], expected.sort(0)[0]):
+        agrees = rows_agree(parts, expected, self.lessons.tolerance)
+        if agrees is False:
             raise _TermsDiffer(joins.CHANGES, path)
+        if agrees is None and getattr(parts[0], "shape", None) == getattr(expected, "shape", ()):
+            # What was reduced is a constant, or is itself a reduction that may not join.
+            self.lessons.may_be_chance |= not self.agrees(parts[0], expected)
 
     def agrees(self, value: Any, whole: Any) -> bool:
         return are_close(value, whole, self.lessons.tolerance)

@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...guarding.operands import operands_of, writes_in_place
+from .closeness import samples_of
 
 _MOST_DEPTH = 40
 _MOST_STACKED = 256
@@ -75,7 +76,7 @@ class ScalarTrace(TorchFunctionMode):
             self._on_reduction()
             scalar = _reduced(result, func, args, kwargs)
             if self._keeps_samples:
-                scalar.samples = _samples_of(operands_of(args, kwargs)[0])
+                scalar.samples = samples_of(operands_of(args, kwargs)[0])
             self._remember(result, scalar)
         return result
 
@@ -123,13 +124,6 @@ _LOSSES = {
     for name, function in vars(functional).items()
     if inspect.isfunction(function) and "reduction" in inspect.signature(function).parameters
 }
-
-
-def _samples_of(source: torch.Tensor) -> torch.Tensor | None:
-    if not source.dim() or not source.numel() or source.layout is not torch.strided or source.is_complex():
-        return None
-    rows = source.detach().reshape(len(source), -1)
-    return rows[:, :: 1 + rows.shape[1] // 16].clone()
 
 
 def _reduced(result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Scalar:

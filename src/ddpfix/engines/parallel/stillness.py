@@ -13,7 +13,7 @@ from ...reporting import Location, calling_line
 from ...reporting.locations import is_installed
 from ...trees import ATOMS
 from .bounds import check_indices
-from .closeness import TF32_TOLERANCE, TOLERANCES
+from .closeness import TF32_TOLERANCE, TOLERANCES, samples_of
 
 _DROPOUTS = frozenset(
     """
@@ -33,6 +33,7 @@ _NOISY = (
     | _NOISE
     | {"batch_norm", "multi_head_attention_forward", "scaled_dot_product_attention"}
 )
+_CHOOSING = ("argmax", "argmin")
 _MOST_DRAWS = 10_000
 _GOLDEN = 0.6180339887
 _BATCH_NORM = inspect.signature(nn.functional.batch_norm)
@@ -66,6 +67,7 @@ class Still(TorchFunctionMode):
         self.has_noise_to_replay = False  # inside a custom Function, whose backward would draw it again
         self.has_hooked_a_tensor = False
         self.sequences: list[Sequences] = []
+        self.scores: list[torch.Tensor | None] = []  # samples of what each argmax chose from
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
@@ -102,6 +104,8 @@ class Still(TorchFunctionMode):
         result = func(*args, **kwargs)
         if shape := _sequences(name, args):
             self.sequences.append(shape)
+        if name in _CHOOSING and args and args[0].is_floating_point():
+            self.scores.append(samples_of(args[0]))
         if isinstance(result, torch.Tensor) and result.dtype in TOLERANCES and result.numel() > 1:
             self.tolerance = max(self.tolerance, _tolerance(name, result))
         return result

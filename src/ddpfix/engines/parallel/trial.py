@@ -114,7 +114,7 @@ class Trial:
             return Decision(False, reason=failure.reason, path=failure.path), chunks
         # Results that are not numbers agree, whatever the split.
         learner.lessons.may_be_chance |= hazards.has_nan(whole.outcome)
-        if hazards.cuts_sequences(whole, chunks):
+        if hazards.cuts_sequences(whole, chunks) or hazards.changes_scores(whole, chunks, tolerance):
             return Decision(False, reason=CHANGES, path="output"), chunks
         faults = stock_faults(
             split, outcomes, whole.outcome, learner.lessons, line_of_forward(self._runner.model)
