@@ -8,9 +8,10 @@ from .cases.case import DATA_ON_GPU
 
 def weights_of(model):
     """By name, as NumPy arrays, so that they outlive simulated GPUs and cross processes."""
+    weights = {name.removeprefix("module."): each.detach().cpu() for name, each in model.named_parameters()}
     return {
-        name.removeprefix("module."): parameter.detach().cpu().double().numpy().copy()
-        for name, parameter in model.named_parameters()
+        name: each.to(torch.promote_types(each.dtype, torch.float64)).numpy().copy()
+        for name, each in weights.items()
     }
 
 

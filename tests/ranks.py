@@ -74,6 +74,10 @@ def launch(function, *args, ranks=2, on_gpus=False, group=None, env=None, limit=
     env: changes to the environment, where None removes a variable.
     limit: seconds until the ranks are killed. That fails the test unless `may_hang`.
     """
+    if on_gpus:
+        from .conftest import gpus
+
+        gpus(ranks)  # skips the test where there are none, real or simulated
     job = cloudpickle.dumps((function, args))
     with tempfile.TemporaryDirectory() as folder, _agent_store() as port:
         files = [Path(folder, str(rank)) for rank in range(ranks)]
