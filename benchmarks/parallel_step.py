@@ -136,9 +136,7 @@ def print_memory(scale, steps):
         print(table(["model", "MiB", "ratio"], [[name, peak, f"{peak / baseline:.3f}"]]))
         if steps:
             early, late = pool.apply(measure_memory, (*ours, scale, steps, 2))
-            print(
-                f"With 2 tokens a row, the peak at step {steps} is {late / early:.3f} of that at step {steps // 10}"
-            )
+            print(f"On short rows, the peak at step {steps} is {late / early:.3f} of step {steps // 10}'s")
 
 
 def main():

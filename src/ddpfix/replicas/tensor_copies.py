@@ -56,9 +56,6 @@ class TensorCopies:
             copies[device, user] = kept
         return kept.copy
 
-    def forget(self, tensor: torch.Tensor) -> None:
-        self._kept.get(tensor, {}).clear()
-
     def clear(self) -> None:
         self._kept.clear()
 

@@ -71,11 +71,7 @@ class Guesser(Joiner):
         is_samples = tuple(map(len, values)) == tuple(self.sizes)
         if is_samples and self._only_if_sure and len(set(self.sizes)) == 1:
             raise Unjoinable("it could hold samples or parts")
-        chunks = zip(values, self.sizes, strict=True)
-        is_parts = [
-            tensors and all(size in each.shape for each in tensors)
-            for tensors, size in ((list(tensors_in(value)), size) for value, size in chunks)
-        ]
+        is_parts = map(_all_have_a_batch_dim, values, self.sizes)
         if (is_samples and not all(is_parts)) or len(set(map(len, values))) > 1:
             return self.concatenated(values)
         return self.by_key(values, path, whole)
@@ -92,3 +88,8 @@ class Guesser(Joiner):
             return self.recomputed(scalars, path, whole)
         except Unjoinable:
             return UNKNOWN
+
+
+def _all_have_a_batch_dim(value: Any, size: int) -> bool:
+    tensors = list(tensors_in(value))
+    return bool(tensors) and all(size in each.shape for each in tensors)
