@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque, namedtuple
@@ -189,6 +190,21 @@ def test_scripted_child():
             return super().forward(x.to(next(self.parameters()).dtype))
 
     split_right(Model)
+
+
+def test_replica_does_not_run_the_models_finaliser():
+    closed = threading.Event()
+
+    class Model(Net):
+        def __del__(self):
+            closed.set()
+
+    model = ddpfix.prepare(Model().cuda())
+    plain_loss(model, 0).backward()
+    gc.collect()
+    assert not closed.is_set()
+    del model
+    assert closed.is_set()
 
 
 def test_code_without_source():

@@ -59,4 +59,6 @@ def _layer(owner: type, bases: tuple[type, ...], members: Members, plain: type) 
         for holder, name in members
         if holder is owner
     }
+    if hasattr(plain, "__del__"):  # it would close files, or remove hooks, that are the model's
+        namespace["__del__"] = lambda self: None
     return look_alike(plain, bases or (owner,), namespace)
