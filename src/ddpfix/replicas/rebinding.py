@@ -30,9 +30,9 @@ class Rebinding:
 
     def run(self) -> None:
         replica = self._replica
-        for _, original, copy in replica.modules:
-            if hasattr(type(original), "__del__"):
-                set_class(copy, self._shadows.of(class_of(original), ()))
+        for _, module, twin in replica.modules:
+            if hasattr(type(module), "__del__"):
+                set_class(twin, self._shadows.of(class_of(module), ()))
         later = [index for index in replica.plan.copied if self._nodes[index].kind in _FILLED_LATER]
         shells = {}
         for index in later:
