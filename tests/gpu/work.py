@@ -1,20 +1,22 @@
 """Which GPUs compute, on real ones as on simulated ones."""
 
 import contextlib
-import threading
 
 import torch
 
 
 @contextlib.contextmanager
 def gpus_at_work():
-    """Gives a function that returns the GPUs on which some layer with weights ran, trials left aside."""
+    """Gives a function that returns the GPUs on which a replica of a real call ran a trainable layer.
+
+    A real replica's weights have a graph that leads to the model's. A trial's weights are leaves, and so
+    are the model's own, so neither a trial nor a call that runs whole counts.
+    """
     seen = set()
 
     def record(module, args, output):
-        weight = next(iter(module._parameters.values()), None)
-        if weight is not None and threading.current_thread() is not threading.main_thread():
-            seen.add(weight.device.index)
+        weights = (each for each in module._parameters.values() if each is not None)
+        seen.update(each.device.index for each in weights if each.grad_fn is not None)
 
     handle = torch.nn.modules.module.register_module_forward_hook(record)
     try:
