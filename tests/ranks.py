@@ -35,9 +35,7 @@ LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 _processes = multiprocessing.get_context("forkserver")
 # The first optimizer of a process imports torch._dynamo, which takes longer than most tests.
-_processes.set_forkserver_preload(
-    ["torch", "torch._dynamo", "cloudpickle", "numpy", "pytest", "ddpfix.preparation"]
-)
+_processes.set_forkserver_preload(["torch", "torch._dynamo", "cloudpickle", "numpy", "pytest", "ddpfix.api"])
 
 
 @dataclass

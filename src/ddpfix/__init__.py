@@ -24,11 +24,11 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
+    from .api import prepare, report, restore
     from .checkpoints import load_checkpoint
     from .diagnosis import diagnose
-    from .preparation import prepare, report, restore
     from .reporting import Finding, Report
-    from .sharding import shard
+    from .script.shard import shard
     from .simulator import simulate
     from .verification import Verdict, verify
 else:
@@ -39,10 +39,10 @@ else:
         "Verdict": "verification",
         "diagnose": "diagnosis",
         "load_checkpoint": "checkpoints",
-        "prepare": "preparation",
-        "report": "preparation",
-        "restore": "preparation",
-        "shard": "sharding",
+        "prepare": "api",
+        "report": "api",
+        "restore": "api",
+        "shard": "script.shard",
         "simulate": "simulator",
         "verify": "verification",
     }

@@ -1,21 +1,22 @@
 """Every kind of finding, and every name that `skip=` takes."""
 
-from .engines import distributed, parallel
-from .engines.loss_scale import TRAINER_SCALES_LOSS
-from .obstacles import LEFT_AS_IT_IS
+from .batch import rules as batch_rules
+from .grad_sync import rules as grad_sync_rules
+from .integrations.transformers import TRAINER_SCALES_LOSS
 from .patches import PATCHES
 from .reporting import Rule
+from .unsupported import LEFT_AS_IT_IS
 
 RULES: tuple[Rule, ...] = (
     *(patch.rule for patch in PATCHES),
-    *parallel.RULES,
-    *distributed.RULES,
+    *batch_rules.RULES,
+    *grad_sync_rules.RULES,
     TRAINER_SCALES_LOSS,
     LEFT_AS_IT_IS,
 )
 SKIPPABLE = (
     *(patch.rule.name for patch in PATCHES),
-    *parallel.SAFEGUARDS,
-    *distributed.SAFEGUARDS,
+    *batch_rules.SAFEGUARDS,
+    *grad_sync_rules.SAFEGUARDS,
     TRAINER_SCALES_LOSS.name,
 )

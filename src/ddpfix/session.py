@@ -11,19 +11,23 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .compiling import uncompiled
-from .engines.distributed import DDP_INTERFACE, DistributedEngine
-from .engines.loss_scale import LossScaleWatch
-from .engines.moving import device_of
-from .engines.parallel import SEAT, ForeignReplicas, ParallelEngine, Placement, is_in_replica, with_inputs_on
-from .guarding.guard import Guard
+from .batch.chunk import is_in_replica
+from .device_guard.guard import Guard
+from .engines.data_parallel import ParallelEngine
+from .engines.ddp import DistributedEngine
+from .engines.ddp_interface import DDP_INTERFACE
+from .engines.external_dp import SEAT, ForeignReplicas
+from .engines.placement import Placement, with_inputs_on
 from .inspection.kinds import is_users
-from .obstacles import Obstacle, find_obstacle
+from .integrations.transformers import LossScaleWatch
 from .options import Options
-from .patching import Patcher
+from .patches.patcher import Patcher
 from .reporting import Journal
 from .torch_private.modules import CALL, is_tracing
-from .trees import tensors_in
+from .unsupported import Obstacle, find_obstacle
+from .utils.compiling import uncompiled
+from .utils.devices import device_of
+from .utils.trees import tensors_in
 from .wrapping import plain_class, unwrap, wrap
 
 Run = Callable[..., Any]

@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ddpfix
-from ddpfix.engines.distributed import RULES, SAFEGUARDS, rehearse
+from ddpfix.grad_sync.dry_run import rehearse
+from ddpfix.grad_sync.rules import RULES, SAFEGUARDS
 from ddpfix.reporting import Journal
 
 from ..cases import CASES

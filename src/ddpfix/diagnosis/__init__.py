@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from ..obstacles import find_obstacle
 from ..options import Options, check_module
-from ..patching import Patcher
+from ..patches.patcher import Patcher
 from ..reporting import Journal, Report
+from ..unsupported import find_obstacle
 from ..wrapping import inside_wrappers
 from .example import try_example
 

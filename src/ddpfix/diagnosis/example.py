@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engines.distributed import rehearse
-from ..engines.moving import device_of
-from ..engines.parallel import advice
-from ..engines.parallel.running import in_replica, making_replicas
-from ..engines.parallel.splitting import Call, Split, positional_names
-from ..engines.parallel.trial import Trial
-from ..inspection.survey import Survey
+from ..batch import advice
+from ..batch.chunk import in_replica, making_replicas
+from ..batch.scatter import Call, Split, positional_names
+from ..batch.trial.trial import Trial
+from ..grad_sync.dry_run import rehearse
+from ..inspection.graph import Survey
 from ..options import Options
-from ..patching import Patcher
-from ..random_state import RandomState
+from ..patches.patcher import Patcher
 from ..replicas.building import throwaway_of
 from ..replicas.plan import Plan
 from ..replicas.shared_state import SharedState
 from ..reporting import Journal
 from ..torch_private.modules import BACKWARD_HOOK_TABLES, IS_REPLICA, is_lazy
-from ..trees import map_tensors, tensors_in
+from ..utils.devices import device_of
+from ..utils.random_state import RandomState
+from ..utils.trees import map_tensors, tensors_in
 from ..wrapping import without_compiled_wrappers
 from .imagined_gpu import ImaginedGpu
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..guarding.guard import Witness
-from ..guarding.operands import bound_operands, operands_of, with_operands
-from ..watching import running_module
+from ..device_guard.guard import Witness
+from ..device_guard.operands import bound_operands, operands_of, with_operands
+from ..device_guard.policy import running_module
 
 _CPU = torch.device("cpu")
 _HOST, _GPU = "host", "gpu"

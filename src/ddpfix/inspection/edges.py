@@ -16,7 +16,7 @@ from ..torch_private.modules import (
     children_of,
     is_compiled_wrapper,
 )
-from ..trees import ATOMS, attributes_of
+from ..utils.trees import ATOMS, attributes_of
 from .bytecode import decoded, names_in
 from .kinds import PLAIN_VALUES, Kind, kind_of
 

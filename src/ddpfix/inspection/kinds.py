@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..reporting.locations import is_installed, is_plumbing
-from ..trees import ATOMS, HEAP_TYPE, is_plain_class
+from ..utils.trees import ATOMS, HEAP_TYPE, is_plain_class
 
 GPU_NAME = re.compile(r"cuda:\d+")
 PLAIN_VALUES = ATOMS - {torch.device, str}

@@ -10,7 +10,7 @@ from torch import nn
 
 from ..reporting.locations import is_installed, is_plumbing
 from ..torch_private.modules import children_of
-from ..trees import attributes_of
+from ..utils.trees import attributes_of
 from .bytecode import decoded, names_in, strings_in
 from .edges import contents_of
 from .kinds import Kind, is_library_class, is_plumbing_class, is_users, kind_of

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from torch import nn
 
 from ..inspection.edges import Key
+from ..inspection.graph import Survey
 from ..inspection.kinds import Kind
-from ..inspection.survey import Survey
 from ..replicas.replica import Replica
 from ..reporting import Finding, Location, Rule
 from ..torch_private.modules import FORWARD_HOOK_TABLES

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..inspection.bytecode import decoded, names_in
-from ..inspection.survey import Survey
+from ..inspection.graph import Survey
 from ..replicas.replica import Replica
 from ..reporting import Finding, Location, Rule
 from ..torch_private.modules import FORMER_PARAMETERS, IS_REPLICA, is_lazy, mark_as_parameter, parameters_of

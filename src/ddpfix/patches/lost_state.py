@@ -7,8 +7,8 @@ from itertools import chain
 from torch import nn
 
 from ..inspection.bytecode import decoded
+from ..inspection.graph import Survey
 from ..inspection.kinds import is_users
-from ..inspection.survey import Survey
 from ..replicas.replica import Replica
 from ..replicas.writes import Watched
 from ..reporting import Finding, Location, Rule

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ..inspection.survey import Survey
+from ..inspection.graph import Survey
 from ..replicas.replica import Replica
 from ..reporting import Finding, Rule
 

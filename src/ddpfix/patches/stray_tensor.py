@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ..inspection.bytecode import Statement, decoded, names_in, strings_in
+from ..inspection.graph import Survey, class_of, name_of
 from ..inspection.kinds import GPU_NAME, Kind, is_library_class, is_users
-from ..inspection.survey import Survey, class_of, name_of
 from ..replicas.replica import Replica
 from ..replicas.tensor_copies import MOST_KEPT_ELEMENTS
 from ..replicas.writes import Watched

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
+from ..inspection.graph import Survey
 from ..inspection.kinds import Kind
-from ..inspection.survey import Survey
 from ..replicas.replica import Replica
 from ..reporting import Finding, Rule
 from .patch import Patch

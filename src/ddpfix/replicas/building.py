@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..subclassing import set_class
 from ..torch_private.modules import (
     FORMER_PARAMETERS,
     IS_REPLICA,
@@ -22,6 +21,7 @@ from ..torch_private.modules import (
     is_lazy,
     parameters_of,
 )
+from ..utils.subclassing import set_class
 
 
 def replicas_of(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:

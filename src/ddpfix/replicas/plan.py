@@ -8,8 +8,8 @@ from torch import nn
 
 from ..inspection.bytecode import decoded, names_in
 from ..inspection.edges import edges_of
+from ..inspection.graph import CLASS_KEY, Node, Survey, class_of, name_of
 from ..inspection.kinds import Kind, is_library_class, is_users
-from ..inspection.survey import CLASS_KEY, Node, Survey, class_of, name_of
 from ..torch_private.modules import is_compiled
 
 _CODE = (Kind.FUNCTION, Kind.MODULE)

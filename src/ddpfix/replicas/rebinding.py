@@ -7,13 +7,13 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from ..inspection.edges import Edges, contents_of
+from ..inspection.graph import CLASS_KEY, class_of
 from ..inspection.kinds import Kind
-from ..inspection.survey import CLASS_KEY, class_of
-from ..subclassing import set_class
 from ..torch_private.modules import COMPILED_CALL
-from ..trees import attributes_of, rebuilt
+from ..utils.subclassing import set_class
+from ..utils.trees import attributes_of, rebuilt
+from .classes import REBOUND, Shadows
 from .replica import Replica
-from .shadows import REBOUND, Shadows
 from .writes import Namespace
 
 # These exist before their contents do, which is how cycles close.

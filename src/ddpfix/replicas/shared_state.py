@@ -16,12 +16,12 @@ import torch
 
 from ..inspection.bytecode import decoded
 from ..inspection.edges import contents_of
+from ..inspection.graph import Survey, class_of
 from ..inspection.kinds import Kind, is_library_class, is_users, kind_of
 from ..inspection.reach import Reached, variables_of
-from ..inspection.survey import Survey, class_of
 from ..reporting.locations import is_installed, is_plumbing
 from ..torch_private.modules import children_of
-from ..trees import attributes_of, is_plain_entry
+from ..utils.trees import attributes_of, is_plain_entry
 
 _MOST_SAVED_BYTES = 2**26
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..inspection.edges import contents_of
 from ..torch_private.modules import FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, marks_of
-from ..trees import attributes_of
+from ..utils.trees import attributes_of
 
 _module_tables = itemgetter("_modules", *TENSOR_TABLES, *FORWARD_HOOK_TABLES)
 

@@ -1,8 +1,8 @@
 """What ddpfix tells the user. Nothing here imports the rest of the package."""
 
 from .findings import Finding, Rule
-from .journal import Journal
 from .locations import Location, calling_line
 from .report import Report
+from .reporter import Journal
 
 __all__ = ["Finding", "Journal", "Location", "Report", "Rule", "calling_line"]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..trees import map_tensors, tensors_in
+from ..utils.trees import map_tensors, tensors_in
 
 
 class CpuBatches:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..trees import tensors_in
+from ..utils.trees import tensors_in
 from .job import Record
 
 _NUDGE = 1e-5

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..preparation import prepare, report, restore
+from ..api import prepare, report, restore
 from ..reporting.locations import is_installed, is_plumbing
 from ..simulator import simulate
 from .cpu_batches import CpuBatches

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from ..subclassing import look_alike, set_class
 from ..torch_private.modules import CALL, IS_REPLICA, REPLICATE, children_of
+from ..utils.subclassing import look_alike, set_class
 from .methods import computing_methods
 
 _HANDLER = "_ddpfix_handler"

@@ -1,0 +1,1 @@
+"""Splits a call between replicas, and gathers their results. Knows no process group."""

@@ -1,0 +1,1 @@
+"""Turns the replicas' results and writes into the values that one device would have."""

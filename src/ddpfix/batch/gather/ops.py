@@ -1,0 +1,212 @@
+"""The ways in which the replicas' values of one leaf can make up the one-device value."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ...replicas.writes import Special
+from ..closeness import are_close
+
+_ROUNDING = 2e-6
+CHANGES = "it changes when the call is split"
+
+
+class Unjoinable(Exception):
+    def __init__(self, reason: str, path: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.path = reason, path
+
+
+class Parts(NamedTuple):
+    values: Sequence[Any]  # tensors are on one device by now
+    sizes: Sequence[int]  # of the chunks
+    old: Any = Special.ABSENT  # where forward wrote: the value before
+    counts: Sequence[Any] | None = None  # where the values are means: what each is a mean over
+
+
+Join = Callable[[Parts], Any]
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def _numeric(values: Sequence[Any]) -> Sequence[Any]:
+    if all(map(is_tensor, values)):
+        if len({(value.shape, value.dtype) for value in values}) == 1:
+            return values
+    elif all(isinstance(value, int | float) or hasattr(value, "astype") for value in values):
+        return values
+    raise Unjoinable("the replicas' values differ in type or shape")
+
+
+def same(parts: Parts) -> Any:
+    first = parts.values[0]
+    if not all(are_close(value, first, _ROUNDING) for value in parts.values[1:]):
+        raise Unjoinable("it differs between the replicas")
+    # Equal losses may still have different gradients.
+    return mean(parts) if is_tensor(first) and first.requires_grad and first.numel() == 1 else first
+
+
+def first(parts: Parts) -> Any:
+    return parts.values[0]
+
+
+def total(parts: Parts) -> Any:
+    return functools.reduce(operator.add, _numeric(parts.values))
+
+
+def mean(parts: Parts) -> Any:
+    """Over samples."""
+    values, batch = _numeric(parts.values), sum(parts.sizes)
+    return sum(value * (size / batch) for value, size in zip(values, parts.sizes, strict=True))
+
+
+def counted_mean(parts: Parts) -> Any:
+    """Over whatever the reduction counted. A chunk with nothing to count holds NaN, and is dropped."""
+    if parts.counts is None:
+        raise Unjoinable("it is not a mean this time")
+    values = torch.stack(list(_numeric(parts.values)))
+    wide = torch.promote_types(values.dtype, torch.float32)
+    counts = torch.stack([_as_count(count, values.device, wide) for count in parts.counts])
+    counts = counts.reshape(-1, *[1] * (values.dim() - 1))
+    return (torch.where(counts > 0, values, 0) * (counts / counts.sum())).sum(0).to(values.dtype)
+
+
+def _as_count(count: Any, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    return (
+        count.detach().to(device, dtype)
+        if is_tensor(count)
+        else torch.full((), count, device=device, dtype=dtype)
+    )
+
+
+def largest(parts: Parts) -> Any:
+    values = _numeric(parts.values)
+    return functools.reduce(torch.maximum, values) if is_tensor(values[0]) else max(values)
+
+
+def smallest(parts: Parts) -> Any:
+    values = _numeric(parts.values)
+    return functools.reduce(torch.minimum, values) if is_tensor(values[0]) else min(values)
+
+
+def root_sum_of_squares(parts: Parts) -> Any:
+    if not is_tensor(parts.values[0]):
+        raise Unjoinable("it is not a tensor")
+    return torch.linalg.vector_norm(torch.stack(list(_numeric(parts.values))), dim=0)
+
+
+def accumulated(parts: Parts) -> Any:
+    """Each replica added its own share to the old value."""
+    if parts.old is Special.ABSENT and all(
+        type(value) is int or value is parts.old for value in parts.values
+    ):
+        return sum(
+            value for value in parts.values if value is not parts.old
+        )  # a new key in a table of counts
+    if parts.old is Special.ABSENT or parts.old is None:
+        raise Unjoinable("it had no value before")
+    old = parts.old.to(parts.values[0].device) if is_tensor(parts.old) else parts.old
+    return functools.reduce(lambda sum_, value: sum_ + (value - old), _numeric(parts.values))
+
+
+def overlaid(parts: Parts) -> Any:
+    """Each replica wrote its own elements, or only some replicas wrote."""
+    if is_tensor(parts.old) and all(map(is_tensor, parts.values)):
+        *values, old = _numeric([*parts.values, parts.old.to(parts.values[0].device)])
+        return functools.reduce(lambda result, value: torch.where(value != old, value, result), values)
+    written = [value for value in parts.values if value is not parts.old]
+    if len(written) in (0, len(parts.values)):
+        raise Unjoinable("every replica wrote it")
+    return same(parts._replace(values=written, sizes=[1] * len(written)))
+
+
+@dataclass(frozen=True)
+class Concatenated:
+    dim: int
+    fill: Any = None  # what pads the other dimensions to the longest, where they differ
+
+    def __call__(self, parts: Parts) -> Any:
+        values = list(parts.values)
+        if all(type(value) is torch.Size for value in values):
+            return self(parts._replace(values=[torch.empty(shape, device="meta") for shape in values])).shape
+        if all(type(value).__name__ == "ndarray" for value in values):
+            return sys.modules["numpy"].concatenate(values, self.dim)
+        if not all(map(is_tensor, values)):
+            raise Unjoinable("it is not a tensor in every replica")
+        return torch.cat(values if self.fill is None else self._padded(values), self.dim)
+
+    def _padded(self, values: list[torch.Tensor]) -> list[torch.Tensor]:
+        longest = [max(lengths) for lengths in zip(*(value.shape for value in values), strict=True)]
+        padded = []
+        for value in values:
+            missing = [
+                0 if dim == self.dim else longest[dim] - length for dim, length in enumerate(value.shape)
+            ]
+            pads = [pad for count in reversed(missing) for pad in (0, count)]
+            padded.append(torch.nn.functional.pad(value, pads, value=self.fill) if any(pads) else value)
+        return padded
+
+
+@dataclass(frozen=True)
+class Unsqueezed:
+    """`squeeze()` took the batch dimension of the chunks that hold one sample."""
+
+    dim: int
+
+    def __call__(self, parts: Parts) -> Any:
+        chunks = zip(parts.values, parts.sizes, strict=True)
+        return torch.cat(
+            [value.unsqueeze(self.dim) if size == 1 else value for value, size in chunks], self.dim
+        )
+
+
+def attempt(join: Join, parts: Parts) -> Any:
+    try:
+        return join(parts)
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+        raise Unjoinable(f"the replicas' values do not fit together ({error})") from None
+
+
+def candidates(parts: Parts, whole: Any) -> Iterator[Join]:
+    """The joins that could give a value of the whole's shape."""
+    shapes: list[Any] = [
+        value if type(value) is torch.Size else getattr(value, "shape", None)
+        for value in (whole, *parts.values)
+    ]
+    if None in shapes or len(set(shapes)) == 1:
+        yield from (same, mean, total, accumulated, largest, smallest, root_sum_of_squares, overlaid)
+        return
+    for dim in range(len(shapes[0])):
+        yield Concatenated(dim)
+        if is_tensor(whole) and 1 in parts.sizes:
+            yield Unsqueezed(dim)
+        if is_tensor(whole) and (fill := _fill_of(parts.values, whole, dim)) is not None:
+            yield Concatenated(dim, fill)
+
+
+def _fill_of(values: Sequence[torch.Tensor], whole: torch.Tensor, dim: int) -> Any:
+    """What the whole holds just past the end of a chunk that is shorter."""
+    start = 0
+    for value in values:
+        if value.dim() != whole.dim() or start + value.shape[dim] > whole.shape[dim]:
+            return None
+        for other in range(value.dim()):
+            if (
+                other != dim
+                and value.shape[dim]
+                and value.shape[other] < whole.shape[other]
+                and whole.numel()
+            ):
+                corner = [start if each == dim else -1 if each == other else 0 for each in range(value.dim())]
+                return whole[tuple(corner)].item()
+        start += value.shape[dim]
+    return None

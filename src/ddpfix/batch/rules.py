@@ -1,0 +1,54 @@
+"""The findings of DataParallel."""
+
+from ..reporting import Rule
+
+SPLIT_ARGUMENT = Rule(
+    name="split-argument",
+    what="An argument is a dataclass, a custom mapping or a list of samples, or has no batch dimension.",
+    why="Stock DataParallel cuts every tensor in tuples, lists and dicts along dim 0, and nothing else.",
+    example="model(Batch(ids, mask), languages=['en', 'de'], adjacency=adjacency)",
+    remedy="Pass tensors whose dim 0 is the batch, and hold the rest in buffers.",
+)
+JOINED_RESULT = Rule(
+    name="joined-result",
+    what="A result is an object or a number, is padded to the longest sequence, or is an uneven mean.",
+    why="Stock DataParallel concatenates tensors along dim 0, and returns one loss for each replica.",
+    example="return F.cross_entropy(logits, labels)  # most labels are -100",
+    remedy="Return tensors of one shape for each sample, and reduce the loss outside forward.",
+)
+RUNS_WHOLE = Rule(
+    name="runs-whole",
+    what="Splitting a call between GPUs would change its result, or the results cannot be joined.",
+    why="Dim 0 may count time steps, graph nodes or patches, or the loss may compare samples.",
+    example="output, _ = self.rnn(x)  # x is (time, batch, features)",
+    remedy="Name the batch dimension with split= or gather=. Where samples depend on each other, use DDP.",
+    patched=False,
+)
+UNCHECKED_SPLIT = Rule(
+    name="unchecked-split",
+    what="A call is split on a guess that could not be tried.",
+    why="The whole batch does not fit on one GPU, or the model draws noise that a trial cannot hold still.",
+    example="partner = x[torch.randperm(len(x), device=x.device)]",
+    remedy="If dim 0 is the batch and samples are independent, say so with split={'x': 0}.",
+    patched=False,
+)
+FOREIGN_SPLIT = Rule(
+    name="foreign-split",
+    what="Someone else's nn.DataParallel splits or joins in a way that changes the result.",
+    why="It cuts every tensor along one dimension, and returns one loss for each replica.",
+    example="loss = nn.DataParallel(model)(ids, labels=labels).loss.mean()",
+    remedy="Leave nn.DataParallel out, so that ddpfix splits and joins, or launch with torchrun.",
+    patched=False,
+)
+UNCOMPILED_REPLICAS = Rule(
+    name="uncompiled-replicas",
+    what="A compiled model is split between GPUs.",
+    why="Compiled code is bound to the original's weights, so the replicas run uncompiled.",
+    example="model = ddpfix.prepare(torch.compile(model))",
+    remedy="Launch with torchrun: under DDP the model stays compiled.",
+    patched=False,
+)
+
+RULES = (SPLIT_ARGUMENT, JOINED_RESULT, RUNS_WHOLE, UNCHECKED_SPLIT, FOREIGN_SPLIT, UNCOMPILED_REPLICAS)
+TRIAL_SPLIT = "trial-split"
+SAFEGUARDS = (TRIAL_SPLIT,)

@@ -1,0 +1,124 @@
+"""Reasons not to split a call that comparing its results would not show."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...inspection.bytecode import decoded
+from ...inspection.kinds import is_plumbing_class, is_users
+from ...replicas.writes import Special
+from ...reporting.locations import is_installed, is_plumbing, stack
+from ...torch_private.modules import BACKWARD_HOOK_TABLES
+from ...utils.trees import tensors_in
+from ..chunk import Outcome
+from ..closeness import rows_agree
+from .deterministic import keeps_what_it_sees
+from .runner import Run
+
+_ASKING = frozenset({"register_hook", "retain_grad"})
+
+
+def gradient_hook(model: nn.Module) -> str | None:
+    for path, module in model.named_modules():
+        hooks = (hook for table in BACKWARD_HOOK_TABLES for hook in vars(module)[table].values())
+        if path and any(map(keeps_what_it_sees, hooks)):
+            return f"a backward hook on {path} would see one chunk's gradient at a time"
+    return None
+
+
+def changes_hooks(whole: Outcome) -> bool:
+    """A hook that removes itself initialises something, and has to see the whole batch."""
+    writes = (write for write in whole.writes.values() if type(write.holder) is OrderedDict)
+    return any(
+        type(write.key) is int and write.value is Special.ABSENT and callable(write.old) for write in writes
+    )
+
+
+def has_nan(whole: Outcome) -> bool:
+    return any(each.requires_grad and each.detach().sum().isnan() for each in tensors_in(whole.result))
+
+
+def cuts_sequences(whole: Run, chunks: Sequence[Run]) -> bool:
+    """Early in training, a mean loss hardly shows that each sequence was cut in two."""
+    for shape, *parts in zip(*(run.still.sequences for run in (whole, *chunks)), strict=False):
+        if (
+            all(part.batch == shape.batch > 1 for part in parts)
+            and sum(part.length for part in parts) == shape.length
+        ):
+            return True
+    return False
+
+
+def changes_scores(whole: Run, chunks: Sequence[Run], tolerance: float) -> bool:
+    """A wrong split may leave a few predicted classes as they are, and only their scores show it."""
+    if any(each.is_floating_point() and each.dim() > 1 for each in tensors_in(whole.outcome.result)):
+        return False
+    last = [run.still.scores[-1] if run.still.scores else None for run in (whole, *chunks)]
+    return rows_agree(last[1:], last[0], tolerance) is False
+
+
+def caller_asks_for_gradients() -> bool:
+    """Whether the user's code that is calling takes the gradient of some tensor, or hooks one."""
+    for frame in stack():
+        file = frame.f_code.co_filename
+        if not is_plumbing(file) and not is_installed(file):
+            asks, called = _read(frame.f_code)
+            helpers = (each for name in called if type(each := frame.f_globals.get(name)) is FunctionType)
+            if asks or any(is_users(each) and _read(each.__code__)[0] for each in helpers):
+                return True
+    return False
+
+
+@lru_cache(1024)
+def _read(code: CodeType) -> tuple[bool, frozenset[str]]:
+    """Whether the code asks for a gradient, and the variables that it uses."""
+    if code.co_name == "<module>":  # without the functions and classes that it only defines
+        code = code.replace(
+            co_consts=tuple(None if type(each) is CodeType else each for each in code.co_consts)
+        )
+    chains = [load.chain for load in decoded(code).loads]
+    asks = any(
+        chain[-1] in _ASKING or chain == ("grad",) or chain[-2:] == ("autograd", "grad") for chain in chains
+    )
+    return asks, frozenset(chain[0] for chain in chains if len(chain) == 1)
+
+
+def has_result_upstream_of_another(whole: Outcome, batch: int) -> bool:
+    """A joined tensor stands beside its chunks, so no gradient would pass through it."""
+    written = (each for write in whole.writes.values() for each in tensors_in(write.value))
+    results = [*tensors_in(whole.result), *(each for each in written if each.shape[:1] == (batch,))]
+    ends = {each.grad_fn for each in results if each.grad_fn is not None}
+    return not ends.isdisjoint(_graph(node for end in ends for node, _ in end.next_functions))
+
+
+def writes_shared_memory(whole: Outcome) -> bool:
+    """Each of two views would get a copy of its own, and miss what forward writes to the other."""
+    written = [write.holder for write in whole.writes.values() if write.key is Special.VALUES]
+    held = {id(each): each for each in whole.originals.values() if written and isinstance(each, torch.Tensor)}
+    owners = Counter(_memory_of(each) for each in held.values())
+    return any(owners[_memory_of(each)] > 1 for each in written if _memory_of(each) and id(each) in held)
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
+
+
+def has_own_backward(whole: Run) -> bool:
+    """Whether the user or a third party decided what some gradient is."""
+    nodes = _graph(each.grad_fn for each in tensors_in(whole.outcome.result))
+    functions = {node._forward_cls for node in nodes if hasattr(node, "_forward_cls")}
+    return whole.still.has_hooked_a_tensor or not all(map(is_plumbing_class, functions))
+
+
+def _graph(starts: Iterable[Any]) -> Iterator[torch.autograd.graph.Node]:
+    pending, seen = list(starts), {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending += [following for following, _ in node.next_functions]

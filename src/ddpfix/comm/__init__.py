@@ -1,0 +1,1 @@
+"""Process groups, the host channel and collectives. Knows no model."""

@@ -1,0 +1,101 @@
+"""What travels outside the reducer's buckets: weights, buffers, and gradients that are late or sparse."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..torch_private.reducer import copy_from_flat, flattened
+
+_CHUNK_BYTES = 25 << 20
+
+
+def broadcast(tensors: Sequence[torch.Tensor], source: int, group: Any, device: torch.device) -> None:
+    """Copy the values of the group's rank `source`, by way of `device`."""
+    # Through `.data`: a graph that is kept for a second backward would refuse a new version.
+    with torch.inference_mode():
+        for chunk in _chunks([_stored(tensor) for tensor in tensors if tensor.numel()]):
+            flat = flattened(chunk).to(device)
+            # As bytes, since neither backend takes every dtype.
+            dist.broadcast(flat.view(torch.uint8), dist.get_global_rank(group, source), group=group)
+            if group.rank() != source:
+                copy_from_flat(chunk, flat.to(chunk[0].device))
+
+
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.data.conj() if tensor.is_conj() else tensor.data
+
+
+def average(gradients: Sequence[torch.Tensor], group: Any) -> None:
+    for chunk in _chunks(gradients):
+        flat = flattened(chunk).div_(group.size())
+        dist.all_reduce(flat, group=group)
+        copy_from_flat(chunk, flat)
+
+
+def sparse_size(gradient: torch.Tensor | None) -> tuple[int, int]:
+    """(sparse dimensions, entries), which all ranks must know before they gather."""
+    return (0, 0) if gradient is None else (gradient.sparse_dim(), len(gradient.values()))
+
+
+def average_sparse(
+    parameter: torch.Tensor, gradient: torch.Tensor | None, sizes: Sequence[tuple[int, int]], group: Any
+) -> torch.Tensor:
+    """By gathering padded entries, since NCCL has no sparse all-reduce. `gradient` is coalesced."""
+    dimensions, most = max(size[0] for size in sizes), max(1, *(size[1] for size in sizes))
+    indices = parameter.new_zeros((most, dimensions), dtype=torch.long)
+    values = parameter.new_zeros((most, *parameter.shape[dimensions:]))
+    if gradient is not None:
+        count = len(gradient.values())
+        indices[:count] = gradient.indices().T
+        values[:count] = gradient.values() / group.size()
+    gathered = []
+    for own in (indices, values):
+        parts = [torch.empty_like(own) for _ in sizes]
+        dist.all_gather(parts, own, group=group)
+        gathered.append(torch.cat([part[:count] for part, (_, count) in zip(parts, sizes, strict=True)]))
+    return torch.sparse_coo_tensor(
+        gathered[0].T, gathered[1], parameter.shape, check_invariants=False
+    ).coalesce()
+
+
+def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """A sum of each tensor's bits. Reading them waits for the GPU, once."""
+    if not tensors:
+        return []
+    with torch.no_grad():
+        sums = [_bit_sum(tensor).to(tensors[0].device) for tensor in tensors]
+        return torch.stack(sums).tolist()
+
+
+def _bit_sum(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    kind = {1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32)
+    # In the same width, to wrap around: a wider sum would copy the tensor first.
+    return flat.as_strided(flat.shape, (1,)).view(kind).sum(dtype=kind).long()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in ordinary memory."""
+    return (
+        tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+def _chunks(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    kinds: dict[tuple[torch.dtype, bool], list[torch.Tensor]] = {}
+    for tensor in tensors:
+        kinds.setdefault((tensor.dtype, tensor.is_cpu), []).append(tensor)
+    for alike in kinds.values():
+        chunk: list[torch.Tensor] = []
+        size = 0
+        for tensor in alike:
+            if chunk and size + tensor.nbytes > _CHUNK_BYTES:
+                yield chunk
+                chunk, size = [], 0
+            chunk.append(tensor)
+            size += tensor.nbytes
+        yield chunk

@@ -1,0 +1,138 @@
+"""Puts a model and its inputs on this rank's GPU."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ..comm import launcher
+from ..grad_sync.rules import BATCH_ON_OTHER_GPU, IDLE_GPUS, MODEL_ON_OTHER_GPU
+from ..options import Options
+from ..reporting import Journal, calling_line
+from ..utils.devices import device_of, move_model
+from ..utils.trees import map_tensors, tensors_in
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def moved_to(device: torch.device | None, value: Any) -> Any:
+    return value if device is None else map_tensors(lambda tensor: tensor.to(device), value)
+
+
+class Placement:
+    def __init__(self, options: Options, journal: Journal) -> None:
+        self._options = options
+        self._journal = journal
+
+    def settle(self, model: nn.Module, undo: ExitStack) -> None:
+        """At `prepare`. A model on the CPU waits for its inputs, unless the user asked for GPUs."""
+        device = device_of(model)
+        gpu = self._own_gpu(device)
+        if gpu is None:
+            return
+        self._make_current(gpu, undo.callback)
+        is_asked = self._options.strategy == "ddp" or self._options.device_ids is not None
+        if device is not None and device != gpu and (device.type == "cuda" or is_asked):
+            undo.callback(move_model, model, device)
+            self.move(model, gpu)
+
+    def before_joining(self, model: nn.Module) -> None:
+        """A rank with no batch at all has no inputs to follow."""
+        device = device_of(model)
+        gpu = self._own_gpu(device)
+        if (
+            device is not None
+            and gpu is not None
+            and device != gpu
+            and IDLE_GPUS.name not in self._options.skip
+        ):
+            is_on_gloo = launcher.has_group() and launcher.can_send_from(device, None)
+            if device.type == "cuda" or not is_on_gloo:
+                self._make_current(gpu)
+                self.move(model, gpu)
+
+    def would_move(self, model: nn.Module, arguments: Arguments) -> bool:
+        """Whether `bring_together` has anything to do."""
+        device = device_of(model)
+        if device is None or not torch.cuda.is_available():
+            return False
+        places = {device, *(tensor.device for tensor in tensors_in(arguments))}
+        return any(place.type == "cuda" for place in places) and places != {self._own_gpu(device)}
+
+    def follow_inputs(self, model: nn.Module, arguments: Arguments) -> torch.device | None:
+        """If the model or an argument is on any GPU, put the model on this rank's, and return that."""
+        device = device_of(model)
+        if device is None or not torch.cuda.is_available():
+            return None
+        needs_gpu = device.type == "cuda" or any(tensor.is_cuda for tensor in tensors_in(arguments))
+        gpu = self._own_gpu(device) if needs_gpu else None
+        if gpu is not None and device != gpu:
+            self._make_current(gpu)
+            self.move(model, gpu)
+        return gpu
+
+    def bring_together(self, model: nn.Module, arguments: Arguments) -> tuple[Arguments, torch.device | None]:
+        """The arguments for a call, and the device that its result goes back to."""
+        gpu = self.follow_inputs(model, arguments)
+        if gpu is None:
+            return arguments, None
+        places = [tensor.device for tensor in tensors_in(arguments)]
+        on_gpus = [place for place in places if place.type == "cuda"]
+        origin = self.foreign_gpu(on_gpus, gpu)
+        if origin is not None:
+            arguments = map_tensors(lambda tensor: tensor.to(gpu) if tensor.is_cuda else tensor, arguments)
+        elif places and not on_gpus:
+            arguments = moved_to(gpu, arguments)
+        output = self._options.ddp_kwargs.get("output_device")
+        return arguments, origin if output is None else torch.device(output)
+
+    def foreign_gpu(self, places: list[torch.device], gpu: torch.device) -> torch.device | None:
+        origin = next((place for place in places if place.type == "cuda" and place != gpu), None)
+        if origin is not None:
+            action = (
+                f"the batch is copied from {origin} to {gpu}, and the result back to where the labels are."
+            )
+            self._journal.add(BATCH_ON_OTHER_GPU.finding("", calling_line(), action=action))
+        return origin
+
+    def move(self, model: nn.Module, gpu: torch.device) -> None:
+        device = device_of(model)
+        move_model(model, gpu)
+        if device is not None and device.type == "cuda" and device != gpu:
+            self._journal.add(MODEL_ON_OTHER_GPU.finding(action=f"moved from {device} to {gpu}."))
+
+    def notice_idle_gpus(self, device: torch.device) -> None:
+        if device.type == "cpu" and torch.cuda.is_available() and IDLE_GPUS.name not in self._options.skip:
+            self._journal.add(IDLE_GPUS.finding(action="the model was left on the CPU."))
+
+    def _own_gpu(self, device: torch.device | None) -> torch.device | None:
+        index = self._choose_index(device) if torch.cuda.is_available() else None
+        return None if index is None else torch.device("cuda", index)
+
+    def _choose_index(self, device: torch.device | None) -> int | None:
+        local_rank = launcher.number("LOCAL_RANK")
+        rank = dist.get_rank() if launcher.has_group() else launcher.number("RANK")
+        position = rank if local_rank is None else local_rank
+        if self._options.device_ids:
+            return self._options.device_ids[(position or 0) % len(self._options.device_ids)]
+        if _current_index():  # nobody gets another GPU than the first by accident
+            return _current_index()
+        if local_rank is None and device is not None and device.type == "cuda" and device.index:
+            return device.index
+        return None if position is None else position % torch.cuda.device_count()
+
+    @staticmethod
+    def _make_current(gpu: torch.device, on_undo: Callable[..., Any] | None = None) -> None:
+        before = _current_index()
+        if before != gpu.index:
+            torch.cuda.set_device(gpu)
+            if on_undo is not None:
+                on_undo(torch.cuda.set_device, before)
+
+
+def _current_index() -> int:
+    # Asking would start CUDA, which a process that is about to fork must not do.
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else 0

@@ -1,0 +1,1 @@
+"""Averages gradients between ranks. Knows no replica."""

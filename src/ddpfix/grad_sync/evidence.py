@@ -1,0 +1,186 @@
+"""Turns what the ranks saw into findings, and into the keywords that stock DDP would need."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
+
+from ..reporting import Journal, Location, Rule
+from ..reporting.wording import counted, listed, ranks_phrase
+from ..torch_private.reducer import buffer_sync_counts_as_write
+from . import rules
+from .buffers import NO_BUFFERS
+from .keywords import without_buffer_sync
+from .status import Status
+from .usage import Usage
+
+_MOST_STEPS_KEPT = 8
+_MOST_GROUPS_SHOWN = 3
+_NO_PARAMETER = ""
+
+
+@dataclass
+class _Sightings:
+    """One kind of fault: for each parameter, the ranks and the first steps that showed it."""
+
+    rule: Rule
+    verb: str
+    action: str
+    seen: dict[str, tuple[set[int], set[int]]] = field(default_factory=dict)
+    line: Location | None = None
+    module: str | None = None
+    has_news: bool = False
+
+    def add(
+        self, names: Collection[str], ranks: Collection[int], step: int, line: Location | None = None
+    ) -> None:
+        for name in names:
+            known_ranks, steps = self.seen.setdefault(name, (set(), set()))
+            if not known_ranks.issuperset(ranks) or len(steps) < _MOST_STEPS_KEPT:
+                known_ranks.update(ranks)
+                steps.add(step)
+                self.has_news = True
+        if names and line and not self.line:
+            self.line, self.has_news = line, True
+
+    def sentence(self, names: Collection[str] = ()) -> str:
+        groups: dict[str, list[str]] = {}
+        for name in names or self.seen:
+            ranks, steps = self.seen[name]
+            when = f"on {ranks_phrase(ranks)} at {counted('step', steps)}" if ranks else "in the example"
+            groups.setdefault(when, []).append(name)
+        parts = [f"{listed(group)} {self.verb} {when}".strip() for when, group in groups.items()]
+        rest = "; and so on" if len(parts) > _MOST_GROUPS_SHOWN else ""
+        return f"{'; '.join(parts[:_MOST_GROUPS_SHOWN])}{rest}."
+
+    def publish(self, journal: Journal) -> None:
+        # The journal knows a finding by its module, so that stays as it was first seen.
+        if self.module is None:
+            self.module = common_module(self.seen)
+        inside = [name for name in self.seen if name.startswith(f"{self.module}.")]
+        for module, names in (
+            (self.module, inside),
+            ("", [name for name in self.seen if name not in inside]),
+        ):
+            if names:
+                problem = f"{self.sentence(names)} {self.rule.why}"
+                parameters = filter(None, names)
+                journal.revise(
+                    self.rule.finding(
+                        module, self.line, problem=problem, action=self.action, parameters=parameters
+                    )
+                )
+
+
+def common_module(names: Collection[str]) -> str:
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+class Evidence:
+    def __init__(self) -> None:
+        exchanged = "gradients are exchanged when the backward pass ends, wherever they come from."
+        self._skipped = _Sightings(
+            rules.UNUSED_PARAMETER,
+            "got no gradient",
+            "no rank waits for it. If none used it, its grad stays None.",
+        )
+        self._outside = _Sightings(
+            rules.USED_OUTSIDE_FORWARD, "got a gradient from outside forward", exchanged
+        )
+        self._nested = _Sightings(rules.REENTRANT_BACKWARD, "got a gradient in a nested pass", exchanged)
+        self._bypassed = _Sightings(
+            rules.FORWARD_BYPASSED, "A backward pass had no forward of its own", exchanged
+        )
+        self._changed = _Sightings(
+            rules.PARAMETERS_CHANGED, "trained after a change", "the reducer was rebuilt."
+        )
+        self._buffers = _Sightings(
+            rules.BUFFERS_OUT_OF_STEP,
+            "The buffers or the calls did not match",
+            "buffers are copied after backward, by name, where their shapes agree.",
+        )
+        self._all = (self._skipped, self._outside, self._nested, self._bypassed, self._changed, self._buffers)
+        self._patterns: set[tuple[tuple[int, ...], tuple[int, ...]]] = set()
+        self._is_repeated = self._accumulates = self._is_left_out = self._defeats_search = False
+        self._repeats_buffer_sync = False
+        self._published: tuple[object, ...] | None = None
+
+    def record(self, usage: Usage, names: Sequence[str], ranks: Collection[int], step: int) -> None:
+        """With no ranks, it was a rehearsal."""
+        self._skipped.add([names[index] for index in usage.skipped], ranks, step)
+        self._outside.add([names[index] for index in usage.outside], ranks, step, usage.outside_line)
+        self._changed.add([names[index] for index in usage.changed], ranks, step)
+        self._nested.add([names[index] for index in usage.nested], ranks, step, usage.nested_line)
+        self._bypassed.add([_NO_PARAMETER] * usage.bypassed, ranks, step, usage.bypass_line)
+        self._is_repeated |= bool(usage.repeated)
+        self._accumulates |= usage.accumulates or usage.has_several_forwards
+        self._defeats_search |= usage.defeats_search
+        if len(self._patterns) < 2:
+            self._patterns.add((usage.skipped, usage.repeated))
+
+    def record_exchange(self, statuses: Mapping[int, Status], names: Sequence[str], step: int) -> None:
+        first_rank, first = next(iter(statuses.items()))
+        by_usage: dict[Usage, list[int]] = {}
+        for rank, status in statuses.items():
+            if status.usage is not None:
+                by_usage.setdefault(status.usage, []).append(rank)
+            self._is_left_out |= not status.took_part
+            has_buffers = status.buffers != NO_BUFFERS
+            has_other_calls = has_buffers and status.calls != first.calls
+            self._repeats_buffer_sync |= (
+                has_buffers and status.usage is not None and status.usage.has_several_forwards
+            )
+            if status.buffers != first.buffers or has_other_calls:
+                self._buffers.add([_NO_PARAMETER], [first_rank, rank], step)
+        for usage, ranks in by_usage.items():
+            self.record(usage, names, ranks, step)
+
+    def publish(self, journal: Journal) -> None:
+        verdict = self._advice(), self._is_repeated, self._repeats_buffer_sync
+        if verdict == self._published and not any(sightings.has_news for sightings in self._all):
+            return
+        self._published = verdict
+        # One reentrant checkpoint to a layer is fine with stock DDP, as long as nothing is skipped.
+        is_harmless = not (self._is_repeated or self._skipped.seen)
+        faults = [each for each in self._all if each.seen and not (each is self._nested and is_harmless)]
+        for sightings in self._all:
+            if sightings in faults and (sightings.has_news or sightings.module is None):
+                sightings.publish(journal)
+            sightings.has_news = False
+        kwargs, reason = self._advice()
+        spoils_graph = self._repeats_buffer_sync and buffer_sync_counts_as_write()
+        if kwargs is not None and (self._buffers.seen or spoils_graph):
+            kwargs |= without_buffer_sync()
+            reason += (
+                " In this torch, a second forward overwrites buffers that the first saved." * spoils_graph
+            )
+        journal.ddp_kwargs = kwargs
+        journal.ddp_evidence = " ".join([*(sightings.sentence() for sightings in faults), reason])
+
+    def _advice(self) -> tuple[dict[str, Any] | None, str]:
+        if self._is_left_out:
+            return (
+                None,
+                "One rank's backward pass left out the whole model, so stock DDP would wait for ever.",
+            )
+        if self._bypassed.seen or self._changed.seen:
+            return None, "Stock DDP would not exchange those gradients, whatever its flags."
+        if not self._skipped.seen and not self._is_repeated:
+            return (
+                {},
+                "Every parameter got one gradient in each step so far, so no flag is needed.",
+            )
+        if self._defeats_search:
+            return None, "DDP's flags need a backward pass through outputs in a tuple, a list or a dict."
+        if not (self._outside.seen or self._nested.seen):
+            return {"find_unused_parameters": True}, "DDP's search for unused parameters finds these."
+        twice = 'find_unused_parameters=True would raise "marked ready twice"'
+        if len(self._patterns) == 1 and not self._accumulates:
+            return {
+                "static_graph": True
+            }, f"{twice}. static_graph=True holds only while every step is like these."
+        return (
+            None,
+            f"{twice}, and static_graph=True needs one forward, the same in every step and on every rank.",
+        )

@@ -1,0 +1,162 @@
+"""Every finding that the DDP engine can make."""
+
+from ..reporting import Rule
+
+UNUSED_PARAMETER = Rule(
+    name="unused-parameter",
+    what="A parameter gets no gradient in some backward pass.",
+    why='DDP waits for every gradient, then raises "Expected to have finished reduction", or hangs.',
+    example="hidden = self.bert(ids).last_hidden_state  # the pooler's output is left out",
+    remedy="Remove or freeze what is never used. For a branch, pass find_unused_parameters=True to DDP.",
+)
+USED_OUTSIDE_FORWARD = Rule(
+    name="used-outside-forward",
+    what="A parameter gets a gradient that does not come through the outputs of the last forward.",
+    why="With find_unused_parameters=True, DDP takes it for unused, and its gradient then raises "
+    '"Expected to mark a variable ready only once".',
+    example="logits = model.classifier(model(x))",
+    remedy="Move that use into forward and return its result, with one forward to each backward.",
+)
+REENTRANT_BACKWARD = Rule(
+    name="reentrant-backward",
+    what="A parameter gets its gradient in a nested backward pass: a reentrant checkpoint or a "
+    "reversible layer.",
+    why="DDP cannot see into it. If the layer runs twice, or with find_unused_parameters=True, it raises "
+    '"Expected to mark a variable ready only once".',
+    example="x = checkpoint(self.block, x, use_reentrant=True)",
+    remedy="checkpoint(..., use_reentrant=False)",
+)
+FORWARD_BYPASSED = Rule(
+    name="forward-bypassed",
+    what="A backward pass has no forward of its own: a child or a method was called directly, or one "
+    "forward had two backward passes.",
+    why="DDP exchanges gradients once after each forward. These would stay on their rank, in silence.",
+    example="loss = model.module.compute_loss(batch)",
+    remedy="Compute everything that trains in model(...), add the losses, and call backward once.",
+)
+PARAMETERS_CHANGED = Rule(
+    name="parameters-changed",
+    what="Parameters were unfrozen, cast, replaced or added after training began.",
+    why="DDP listens only to the parameters that it was built with. The others drift apart, in silence.",
+    example="if epoch == 2: model.encoder.requires_grad_(True)",
+    remedy="Build a new DistributedDataParallel after each such change.",
+)
+BUFFERS_OUT_OF_STEP = Rule(
+    name="buffers-out-of-step",
+    what="The ranks' buffers differ in shape or order, or one rank runs forward more often than another.",
+    why="DDP broadcasts buffers in forward and pairs them by position: it hangs, fails or mixes them up.",
+    example="if rank == 0: validate(model)",
+    remedy="Pass broadcast_buffers=False to DDP.",
+)
+MODEL_ON_OTHER_GPU = Rule(
+    name="model-on-other-gpu",
+    what="A rank's model is on another rank's GPU.",
+    why='The ranks would share one GPU, or fail with "Expected all tensors to be on the same device".',
+    example='model.to("cuda:0")',
+    remedy='torch.cuda.set_device(int(os.environ["LOCAL_RANK"])), then model.cuda()',
+)
+BATCH_ON_OTHER_GPU = Rule(
+    name="batch-on-other-gpu",
+    what="A rank's batch is on another rank's GPU.",
+    why="Every rank fills that GPU's memory, and each step pays for two copies.",
+    example='x, labels = x.to("cuda:0"), labels.to("cuda:0")',
+    remedy='Send the batch and its labels to "cuda", with no index.',
+    patched=False,
+)
+IDLE_GPUS = Rule(
+    name="idle-gpus",
+    what="The model and its inputs are on the CPU, on a machine with GPUs.",
+    why="The ranks train on the CPU, and the GPUs stay idle.",
+    example="model = ddpfix.prepare(model)  # and no .cuda() anywhere",
+    remedy='Send the batch and its labels to "cuda": the model follows. To stay, pass skip=("idle-gpus",).',
+    patched=False,
+)
+NEVER_TRAINED = Rule(
+    name="never-trained",
+    what="No rank has given a trainable parameter a gradient in the first steps.",
+    why="That may be a bug in the model, such as a stray detach(), which stock DDP would have stopped at.",
+    example="self.pooler = nn.Linear(768, 768)  # and forward never calls it",
+    remedy="Use it in the loss, remove it, or freeze it with requires_grad_(False).",
+    patched=False,
+)
+WEIGHTS_DRIFT = Rule(
+    name="weights-drift",
+    what="The ranks no longer hold the same weights.",
+    why="The gradients agree, so something else changed the weights on some ranks only.",
+    example="if loss < 10: optimizer.step()",
+    remedy="Step the optimizer and load checkpoints on all ranks alike, and do not write weights in forward.",
+    patched=False,
+)
+LEARNED_BUFFER = Rule(
+    name="learned-buffer",
+    what="A buffer other than batch statistics is learned from each rank's own batch.",
+    why="Every rank gets the first rank's copy, so the buffer never learns from the other ranks' data.",
+    example="self.codebook.lerp_(batch_means, 0.01)",
+    remedy="Average the update first: dist.all_reduce(batch_means), then divide by the number of ranks.",
+    patched=False,
+)
+IDENTICAL_BATCHES = Rule(
+    name="identical-batches",
+    what="All ranks train on the same batches.",
+    why="They repeat each other's work, and the result is that of one device.",
+    example="for batch in DataLoader(dataset): ...",
+    remedy="loader = ddpfix.shard(loader)",
+    patched=False,
+)
+UNEXCHANGED_STEP = Rule(
+    name="unexchanged-step",
+    what="An optimizer stepped on gradients that were not exchanged.",
+    why="Each rank applied its own gradient, so the weights now differ between ranks.",
+    example="with model.no_sync():\n    model(x).backward()\noptimizer.step()",
+    remedy="Run the last forward and backward before each step through model(...), outside no_sync().",
+    patched=False,
+)
+LATE_BROADCAST = Rule(
+    name="late-broadcast",
+    what="Weights that differ between ranks were used before ddpfix could make them equal.",
+    why="The gradients of that one step come from different weights.",
+    example="(x @ model.weight).sum().backward()  # no module was called",
+    remedy="Seed all ranks alike before you build the model, or call init_process_group before prepare.",
+    patched=False,
+)
+UNSUPERVISED_DDP = Rule(
+    name="unsupervised-ddp",
+    what="Stock DDP runs without supervision.",
+    why="Parameters used outside forward, reentrant checkpoints, children called directly, parameters that "
+    "change later and drift between ranks are neither repaired nor reported.",
+    example="ddpfix.prepare(model, static_graph=True)",
+    remedy="Leave out the option that turns supervision off.",
+    patched=False,
+)
+NO_HOST_GROUP = Rule(
+    name="no-host-group",
+    what="The ranks cannot reach each other over gloo.",
+    why="They compare notes over the GPUs instead, so each step waits for the GPU and nothing overlaps.",
+    example="GLOO_SOCKET_IFNAME=eth9 torchrun ...",
+    remedy="Set GLOO_SOCKET_IFNAME to a network interface that connects the machines.",
+    patched=False,
+)
+
+RULES = (
+    UNUSED_PARAMETER,
+    USED_OUTSIDE_FORWARD,
+    REENTRANT_BACKWARD,
+    FORWARD_BYPASSED,
+    PARAMETERS_CHANGED,
+    BUFFERS_OUT_OF_STEP,
+    MODEL_ON_OTHER_GPU,
+    BATCH_ON_OTHER_GPU,
+    IDLE_GPUS,
+    NEVER_TRAINED,
+    WEIGHTS_DRIFT,
+    LEARNED_BUFFER,
+    IDENTICAL_BATCHES,
+    UNEXCHANGED_STEP,
+    LATE_BROADCAST,
+    UNSUPERVISED_DDP,
+    NO_HOST_GROUP,
+)
+
+SUPERVISION = "supervised-reduction"
+_WATCHES = (IDLE_GPUS, NEVER_TRAINED, WEIGHTS_DRIFT, LEARNED_BUFFER, IDENTICAL_BATCHES, UNEXCHANGED_STEP)
+SAFEGUARDS = (SUPERVISION, *(rule.name for rule in _WATCHES))

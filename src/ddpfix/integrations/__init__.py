@@ -1,0 +1,1 @@
+"""What ddpfix knows about other frameworks."""

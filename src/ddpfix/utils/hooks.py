@@ -1,0 +1,75 @@
+"""Hooks on modules and parameters that no pickle or copy of the model takes along."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
+
+from ..torch_private.modules import IS_REPLICA
+from ..torch_private.reducer import pre_hook_table
+from .compiling import uncompiled
+
+
+class _CallHook:
+    def __init__(self, listener: Callable[[Any], None]) -> None:
+        self.listener = listener
+
+    @uncompiled
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        if IS_REPLICA not in vars(module):  # DataParallel's replicas inherit hooks
+            self.listener(args)
+
+
+class Tripwires:
+    """Hooks that are removed together. They keep no module and no parameter alive."""
+
+    def __init__(self) -> None:
+        self._on_calls: list[RemovableHandle] = []
+        self._on_gradients: list[RemovableHandle] = []
+
+    def on_calls(self, modules: Iterable[nn.Module], listener: Callable[[Any], None]) -> None:
+        """The listener gets the positional arguments of each call."""
+        hook = _CallHook(listener)
+        for module in modules:
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._on_calls.append(module.register_forward_pre_hook(hook))
+                table = pre_hook_table(module)
+                # pickle and copy both ask the instance before its class.
+                table.__reduce_ex__ = _reduction_without_tripwires(weakref.ref(table))
+
+    def on_gradient(self, parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+        """Frozen parameters get the hook too: it stays on, and fires once they are unfrozen."""
+        if not can_train(parameter):
+            return
+        was_trainable = parameter.requires_grad
+        parameter.requires_grad = True
+        self._on_gradients.append(parameter.register_post_accumulate_grad_hook(hook))
+        parameter.requires_grad = was_trainable
+
+    def remove(self) -> None:
+        for handle in self._on_gradients + self._on_calls:
+            handle.remove()
+        for handle in self._on_calls:
+            table: Any = handle.hooks_dict_ref()
+            if table is not None and not any(isinstance(hook, _CallHook) for hook in table.values()):
+                vars(table).pop("__reduce_ex__", None)
+        self._on_calls, self._on_gradients = [], []
+
+
+def can_train(parameter: torch.Tensor) -> bool:
+    if is_lazy(parameter) or not parameter.is_leaf or parameter.is_inference():
+        return False
+    return parameter.is_floating_point() or parameter.is_complex()
+
+
+def _reduction_without_tripwires(table: "weakref.ref[Any]") -> Callable[[int], Any]:
+    def reduce(protocol: int) -> Any:
+        kept = [item for item in (table() or {}).items() if not isinstance(item[1], _CallHook)]
+        return OrderedDict, (), None, None, iter(kept)
+
+    return reduce
