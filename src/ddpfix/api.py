@@ -11,7 +11,7 @@ from .diagnosis import examine
 from .grad_sync.keywords import check_ddp_kwargs
 from .integrations.frameworks import is_one_rank
 from .options import Options
-from .reporting import Journal, Report
+from .reporting import Report, Reporter
 from .rules import SKIPPABLE
 from .session import Session
 from .wrapping import handler_of, inside_wrappers
@@ -65,12 +65,12 @@ def prepare(
 
     session = Session(inner, options)
     if example is not None:
-        _take_over(examine(inner, example, options), session.journal)
+        _take_over(examine(inner, example, options), session.reporter)
     parts = [handler for module in inner.modules() if (handler := handler_of(module)) is not None]
     session.open(inner, ddp=ddp)
     for part in parts:  # one engine for the whole
         part.close()
-    session.journal.announce()
+    session.reporter.announce()
     return model
 
 
@@ -79,7 +79,7 @@ def report(model: nn.Module) -> Report:
     checks.check_module(model, "report")
     for module in model.modules():
         if (session := handler_of(module)) is not None:
-            return session.journal.report()
+            return session.reporter.report()
     raise ValueError("ddpfix.report: this model is not prepared. Call ddpfix.prepare or ddpfix.diagnose.")
 
 
@@ -92,9 +92,9 @@ def restore(model: Model) -> Model:
     return model
 
 
-def _take_over(found: Report, journal: Journal) -> None:
+def _take_over(found: Report, reporter: Reporter) -> None:
     """An example's findings. Those about splitting warn only where a call could be split."""
-    journal.ddp_kwargs, journal.ddp_evidence = found.ddp_kwargs, found.ddp_evidence
+    reporter.ddp_kwargs, reporter.ddp_evidence = found.ddp_kwargs, found.ddp_evidence
     for finding in found.findings:
         if finding.patched or (torch.cuda.device_count() > 1 and not is_one_rank()):
-            journal.add(finding)
+            reporter.add(finding)

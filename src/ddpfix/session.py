@@ -12,19 +12,19 @@ import torch.distributed as dist
 from torch import nn
 
 from .batch.chunk import is_in_replica
-from .device_guard.guard import Guard
+from .device_guard.guard import DeviceGuard
 from .engines.data_parallel import ParallelEngine
 from .engines.ddp import DistributedEngine
 from .engines.ddp_interface import DDP_INTERFACE
-from .engines.external_dp import SEAT, ForeignReplicas
+from .engines.external_dp import REPLICA_INDEX, ForeignReplicas
 from .engines.placement import Placement, with_inputs_on
 from .inspection.kinds import is_users
 from .integrations.transformers import LossScaleWatch
 from .options import Options
 from .patches.patcher import Patcher
-from .reporting import Journal
+from .reporting import Reporter
 from .torch_private.modules import CALL, is_tracing
-from .unsupported import Obstacle, find_obstacle
+from .unsupported import Unsupported, find_unsupported
 from .utils.compiling import uncompiled
 from .utils.devices import device_of
 from .utils.trees import tensors_in
@@ -39,29 +39,29 @@ class Session:
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.options = options
         self.model: Callable[[], nn.Module | None] = weakref.ref(model, lambda _: self.close())
-        self.journal = Journal(type(model).__name__, strict=options.strict)
-        self._patcher = Patcher(self.journal, options.skip)
-        self._placement = Placement(options, self.journal)
-        self._parallel = ParallelEngine(options, self.journal, self._patcher)
-        self._foreign = ForeignReplicas(self.journal, self._patcher, options.skip)
-        self._loss_scale = LossScaleWatch(self.journal, options.skip)
+        self.reporter = Reporter(type(model).__name__, strict=options.strict)
+        self._patcher = Patcher(self.reporter, options.skip)
+        self._placement = Placement(options, self.reporter)
+        self._parallel = ParallelEngine(options, self.reporter, self._patcher)
+        self._foreign = ForeignReplicas(self.reporter, self._patcher, options.skip)
+        self._loss_scale = LossScaleWatch(self.reporter, options.skip)
         self._distributed: DistributedEngine | None = None
-        self._obstacle: Obstacle | None = None
+        self._unsupported: Unsupported | None = None
         self._may_become_whole = False
-        self._has_company = False
+        self._is_multi_device = False
         self._is_closed = False
         self._thread = threading.local()
 
     def open(self, model: nn.Module, *, ddp: nn.Module | None = None, is_copy: bool = False) -> None:
         """All or nothing: whatever can fail comes before the first change, or is undone."""
-        self.journal.quiet = is_copy
-        self._obstacle = find_obstacle(model)
-        if self._obstacle is None:
+        self.reporter.quiet = is_copy
+        self._unsupported = find_unsupported(model)
+        if self._unsupported is None:
             self._patcher.inspect(model)
         else:
-            self._may_become_whole = not self._obstacle.is_whole
-            self.journal.add(self._obstacle.finding())
-        self.journal.quiet = False
+            self._may_become_whole = not self._unsupported.is_whole
+            self.reporter.add(self._unsupported.finding())
+        self.reporter.quiet = False
         wrap(model, self)
         try:
             self._start_engines(model, ddp, is_copy)
@@ -70,16 +70,18 @@ class Session:
             raise
 
     def _start_engines(self, model: nn.Module, ddp: nn.Module | None, is_copy: bool) -> None:
-        if self.options.strategy in ("auto", "ddp") and (self._obstacle is None or self._obstacle.is_whole):
-            self._distributed = DistributedEngine(model, self.options, self.journal)
+        if self.options.strategy in ("auto", "ddp") and (
+            self._unsupported is None or self._unsupported.is_whole
+        ):
+            self._distributed = DistributedEngine(model, self.options, self.reporter)
             if ddp is not None:
                 self._distributed.adopt(ddp)
             self._distributed.attach(is_copy=is_copy)
-            self._has_company = self._distributed.in_charge()
-        if not self._has_company and self._obstacle is None:
+            self._is_multi_device = self._distributed.in_charge()
+        if not self._is_multi_device and self._unsupported is None:
             if not is_copy:
                 self._placement.settle(model)
-            self._has_company = self._placement.may_split()
+            self._is_multi_device = self._placement.may_split()
 
     def close(self) -> None:
         self._is_closed = True
@@ -102,10 +104,10 @@ class Session:
             self._distributed.remove_hooks_on_children()
 
     def is_passive(self) -> bool:
-        return not self._has_company and not (dist.is_available() and dist.is_initialized())
+        return not self._is_multi_device and not (dist.is_available() and dist.is_initialized())
 
     def replicated(self, model: nn.Module, replica: nn.Module) -> None:
-        if is_in_replica() or model is not self.model() or self._obstacle is not None:
+        if is_in_replica() or model is not self.model() or self._unsupported is not None:
             unwrap(replica)
         else:
             self._foreign.seat(model, replica)
@@ -124,7 +126,7 @@ class Session:
     def _choose(self, model: nn.Module, name: str, arguments: Any, is_compiled: bool) -> tuple[Run, bool]:
         """What to call, and whether the calls that it makes to the model are then left alone."""
         plain = partial(_call_plainly, model, name)
-        if SEAT in model.__dict__:
+        if REPLICA_INDEX in model.__dict__:
             return partial(self._foreign.call, model, partial(self._loss_scale.call, plain)), False
         is_forward = name in ("forward", "__call__", CALL)
         if self._is_left_alone(model):
@@ -136,12 +138,12 @@ class Session:
         if self._may_become_whole:
             self._look_again(model)
         if self._distributed is not None and self._distributed.in_charge():
-            self._has_company = True
+            self._is_multi_device = True
             run: Run = partial(self._guarded, model, name, is_compiled, True)
             run = partial(
                 self._on_rank, run if is_compiled else partial(self._loss_scale.call, run), is_forward
             )
-        elif self._obstacle is not None:
+        elif self._unsupported is not None:
             return plain, False
         else:
             run = partial(self._guarded, model, name, is_compiled, False)
@@ -150,7 +152,7 @@ class Session:
                 whole = partial(with_inputs_on, gpus[0], run)
                 run = partial(self._parallel.call, model, name, whole, gpus, is_compiled)
             elif len(gpus) > 1 and name != "generate":
-                self.journal.note(f"{name}() runs on the first GPU. Only its calls to forward are split.")
+                self.reporter.note(f"{name}() runs on the first GPU. Only its calls to forward are split.")
                 return partial(with_inputs_on, gpus[0], run), False
         self._thread.is_inside, self._thread.is_in_method = True, not is_forward
         return run, True
@@ -172,9 +174,11 @@ class Session:
 
     def _look_again(self, model: nn.Module) -> None:
         """Weights on `meta` may have been loaded by the first call."""
-        self._may_become_whole, self._obstacle = False, find_obstacle(model)
-        if self._obstacle is None:
-            self.journal.note("By its first call the model was whole on one device, so it was prepared then.")
+        self._may_become_whole, self._unsupported = False, find_unsupported(model)
+        if self._unsupported is None:
+            self.reporter.note(
+                "By its first call the model was whole on one device, so it was prepared then."
+            )
             self._patcher.inspect(model)
             self._start_engines(model, None, is_copy=False)
 
@@ -193,12 +197,12 @@ class Session:
     @uncompiled
     def _guard(
         self, model: nn.Module, name: str, arguments: Any, is_compiled: bool, is_rank: bool
-    ) -> tuple[Guard | None, list[nn.Module]]:
+    ) -> tuple[DeviceGuard | None, list[nn.Module]]:
         sentry = self._patcher.sentry
         device = device_of(model) or next(
             (each.device for each in tensors_in(arguments) if each.is_cuda), None
         )
-        if device is None or self._obstacle is not None:
+        if device is None or self._unsupported is not None:
             return None, []
         if is_rank:
             sentry.settle_on_rank(model, device)

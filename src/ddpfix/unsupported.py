@@ -25,7 +25,7 @@ _QUANTIZED_PACKAGES = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class Unsupported:
     module: str
     reason: str
     is_whole: bool  # each rank holds all of the model on one device, so DDP still applies
@@ -39,35 +39,35 @@ class Obstacle:
         )
 
 
-def find_obstacle(model: nn.Module) -> Obstacle | None:
+def find_unsupported(model: nn.Module) -> Unsupported | None:
     """The gravest obstacle. Frameworks shard after `prepare`, so engines ask again when they start."""
     if _is_run_by_deepspeed(model):
-        return Obstacle("", "is run by DeepSpeed, which exchanges its gradients", is_whole=False)
+        return Unsupported("", "is run by DeepSpeed, which exchanges its gradients", is_whole=False)
     mild = None
     devices = set()
     for path, module in model.named_modules():
         if _is_sharded(module):
-            return Obstacle(path, "is sharded by FSDP", is_whole=False)
+            return Unsupported(path, "is sharded by FSDP", is_whole=False)
         if isinstance(module, torch.jit.ScriptModule) and module is model:
-            mild = mild or Obstacle(path, "is compiled by TorchScript", is_whole=True)
+            mild = mild or Unsupported(path, "is compiled by TorchScript", is_whole=True)
         if type(module).__module__.startswith(_QUANTIZED_PACKAGES) or "hf_quantizer" in vars(module):
-            mild = mild or Obstacle(path, "is quantized", is_whole=True)
+            mild = mild or Unsupported(path, "is quantized", is_whole=True)
         for tensor in chain(module._parameters.values(), module._buffers.values()):
             if tensor is None:
                 continue
             if hasattr(tensor, "ds_id"):
-                return Obstacle(path, "is sharded by DeepSpeed", is_whole=False)
+                return Unsupported(path, "is sharded by DeepSpeed", is_whole=False)
             if type(tensor) not in _PLAIN_TENSORS:
                 if hasattr(tensor, "device_mesh"):
-                    return Obstacle(path, "is sharded (its weights are DTensors)", is_whole=False)
+                    return Unsupported(path, "is sharded (its weights are DTensors)", is_whole=False)
                 if type(tensor).__module__.startswith(_QUANTIZED_PACKAGES):
-                    mild = mild or Obstacle(path, "is quantized", is_whole=True)
+                    mild = mild or Unsupported(path, "is quantized", is_whole=True)
             if isinstance(tensor, nn.Parameter):
                 devices.add(tensor.device)
     if torch.device("meta") in devices:
-        return Obstacle("", "has weights on the meta device", is_whole=False)
+        return Unsupported("", "has weights on the meta device", is_whole=False)
     if len(devices) > 1:
-        return Obstacle("", f"is spread over {', '.join(sorted(map(str, devices)))}", is_whole=False)
+        return Unsupported("", f"is spread over {', '.join(sorted(map(str, devices)))}", is_whole=False)
     return mild
 
 

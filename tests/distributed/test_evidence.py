@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ddpfix
-from ddpfix.grad_sync.dry_run import rehearse
+from ddpfix.grad_sync.dry_run import dry_run
 from ddpfix.grad_sync.rules import RULES, SAFEGUARDS
-from ddpfix.reporting import Journal
+from ddpfix.reporting import Reporter
 
 from ..cases import CASES
 from ..cases.case import WIDTH, TwoLayers, plain_step
@@ -23,9 +23,9 @@ SPARE = ("spare.bias", "spare.weight")
 
 def rehearsed(build):
     model, step = build()
-    journal = Journal("Net")
-    rehearse(model, lambda: step(model, 0, 0), journal)
-    return journal.report()
+    reporter = Reporter("Net")
+    dry_run(model, lambda: step(model, 0, 0), reporter)
+    return reporter.report()
 
 
 def trained(build):
@@ -140,15 +140,15 @@ def test_a_rehearsal_runs_backward_from_the_loss_or_else_from_all_outputs(output
         def forward(self, x):
             return {outputs: super().forward(x).sum(), "more": [self.spare(x)]}
 
-    model, journal = Net(), Journal("Net")
-    rehearse(model, lambda: model(batch(0, 0)), journal)
-    assert names(journal.report()) == ({"unused-parameter"} if unused else set())
+    model, reporter = Net(), Reporter("Net")
+    dry_run(model, lambda: model(batch(0, 0)), reporter)
+    assert names(reporter.report()) == ({"unused-parameter"} if unused else set())
 
 
 def test_a_rehearsal_with_nothing_to_train_says_so():
-    model, journal = stack().requires_grad_(False), Journal("Net")
-    rehearse(model, lambda: model(batch(0, 0)), journal)
-    assert "says nothing" in journal.report().notes[0]
+    model, reporter = stack().requires_grad_(False), Reporter("Net")
+    dry_run(model, lambda: model(batch(0, 0)), reporter)
+    assert "says nothing" in reporter.report().notes[0]
 
 
 def test_every_safeguard_can_be_named_in_skip():

@@ -20,7 +20,7 @@ NO_LAUNCHER = dict.fromkeys(
     ["RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"]
 )
 _SLOW_IMPORTS = [
-    *("torch", "torch._dynamo", "cloudpickle", "numpy", "pytest", "ddpfix.preparation"),
+    *("torch", "torch._dynamo", "cloudpickle", "numpy", "pytest", "ddpfix.api"),
     *("accelerate", "lightning", "peft", "pytorch_pretrained_bert", "transformers.trainer"),
     "transformers.models.bert.modeling_bert",
 ]

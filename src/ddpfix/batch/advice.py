@@ -2,27 +2,27 @@
 
 from torch import nn
 
-from ..reporting import Finding, Journal
+from ..reporting import Finding, Reporter
 from .plan import Decision
 from .rules import RUNS_WHOLE, UNCHECKED_SPLIT
-from .scatter import Split
+from .scatter import Scatter
 from .trial.stock_faults import line_of_forward
 
 
-def publish(journal: Journal, model: nn.Module, split: Split, decision: Decision) -> None:
+def publish(reporter: Reporter, model: nn.Module, split: Scatter, decision: Decision) -> None:
     if not decision.splits:
-        journal.add(_runs_whole(model, split, decision))
+        reporter.add(_runs_whole(model, split, decision))
     elif decision.reason:
-        journal.add(_unchecked(model, split, decision))
-    elif decision.lessons is not None:
-        journal.note(f"A trial gave the one-device result with {_describe(split)}.")
+        reporter.add(_unchecked(model, split, decision))
+    elif decision.rules is not None:
+        reporter.note(f"A trial gave the one-device result with {_describe(split)}.")
     for finding in decision.repaired:
-        journal.add(finding)
+        reporter.add(finding)
     for note in decision.notes:
-        journal.note(note)
+        reporter.note(note)
 
 
-def _runs_whole(model: nn.Module, split: Split, decision: Decision) -> Finding:
+def _runs_whole(model: nn.Module, split: Scatter, decision: Decision) -> Finding:
     if decision.override is not None:
         fix = f"ddpfix.prepare(model, split={dict(decision.override)}), which passed the trial"
     else:
@@ -38,7 +38,7 @@ def _runs_whole(model: nn.Module, split: Split, decision: Decision) -> Finding:
     )
 
 
-def _unchecked(model: nn.Module, split: Split, decision: Decision) -> Finding:
+def _unchecked(model: nn.Module, split: Scatter, decision: Decision) -> Finding:
     return UNCHECKED_SPLIT.finding(
         "",
         line_of_forward(model),
@@ -56,5 +56,5 @@ def _why(decision: Decision) -> str:
     )
 
 
-def _describe(split: Split) -> str:
+def _describe(split: Scatter) -> str:
     return ", ".join(f"`{path}` split along dim {dim}" for path, dim in split.divided.items())

@@ -13,14 +13,14 @@ from torch import nn
 from torch.nn.parallel import parallel_apply
 from torch.overrides import TorchFunctionMode
 
-from ..device_guard.guard import Guard
-from ..device_guard.suspension import resting
-from ..replicas.keep_alive import Lease
+from ..device_guard.guard import DeviceGuard
+from ..device_guard.suspension import suspended_in
+from ..replicas.keep_alive import ReplicaKeepAlive
 from ..replicas.replica import Replica
 from ..replicas.writes import Special, Write
 from ..torch_private.modules import FORMER_PARAMETERS
 from ..utils.random_state import RandomState
-from .gather.reductions import Scalar, ScalarTrace
+from .gather.reductions import ReductionTrace, TracedScalar
 
 _local = threading.local()
 
@@ -40,20 +40,22 @@ def in_replica() -> Iterator[None]:
 
 
 @dataclass
-class Outcome:
+class ChunkResult:
     device: torch.device
     result: Any = None
     error: BaseException | None = None
     writes: dict[Any, Write] = field(default_factory=dict)
     originals: dict[int, Any] = field(default_factory=dict)
     watched: dict[int, torch.Tensor] = field(default_factory=dict)  # copies, by the id of the original
-    trace: ScalarTrace | None = None
-    lease: Lease | None = None
+    trace: ReductionTrace | None = None
+    keep_alive: ReplicaKeepAlive | None = None
     kept: Any = None  # what `originals` has the ids of
 
     def scalar(self, value: Any) -> Any:
         """How the value was computed, where that is known. Else the value."""
-        return value if isinstance(value, Scalar) or self.trace is None else self.trace.of(value) or value
+        return (
+            value if isinstance(value, TracedScalar) or self.trace is None else self.trace.of(value) or value
+        )
 
     def unwritten(self, write: Write) -> Any:
         """What this replica holds where another wrote."""
@@ -61,37 +63,37 @@ class Outcome:
 
     def kept_whole(self, tensor: torch.Tensor) -> torch.Tensor:
         is_ours = tensor.device == self.device or not tensor.is_cuda
-        return self.lease.extend_over(tensor) if self.lease and is_ours else tensor
+        return self.keep_alive.extend_over(tensor) if self.keep_alive and is_ours else tensor
 
 
 def run_replica(
     replica: Replica,
     function: Callable[[], Any],
-    guard: Guard | None,
-    trace: ScalarTrace | None,
+    guard: DeviceGuard | None,
+    trace: ReductionTrace | None,
     *,
     quiet: Sequence[nn.Module] = (),
     below: TorchFunctionMode | None = None,
-) -> Outcome:
+) -> ChunkResult:
     watch = replica.watch
-    outcome = Outcome(replica.device, originals=watch.originals, kept=(watch.kept, replica.copies))
-    outcome.trace = trace
-    outcome.lease = Lease(replica.undo) if replica.plan.has_cycles else None
+    chunk_result = ChunkResult(replica.device, originals=watch.originals, kept=(watch.kept, replica.copies))
+    chunk_result.trace = trace
+    chunk_result.keep_alive = ReplicaKeepAlive(replica.undo) if replica.plan.has_cycles else None
 
     def traced() -> Any:
         modes: list[TorchFunctionMode] = [each for each in (guard, trace) if each]
-        with trace or contextlib.nullcontext(), resting(quiet if modes else (), modes, replica.device):
+        with trace or contextlib.nullcontext(), suspended_in(quiet if modes else (), modes, replica.device):
             return function()
 
     try:
         with in_replica(), below or contextlib.nullcontext():
-            outcome.result = guard.run(traced, (), {}) if guard else traced()
+            chunk_result.result = guard.run(traced, (), {}) if guard else traced()
     except BaseException as error:  # it is raised again in the caller's thread
-        outcome.error = error
+        chunk_result.error = error
     else:
-        outcome.writes = {write.place: write for write in watch.writes()}
-        outcome.watched = watch.tensors()
-    return outcome
+        chunk_result.writes = {write.place: write for write in watch.writes()}
+        chunk_result.watched = watch.tensors()
+    return chunk_result
 
 
 class CallersModes:
@@ -113,13 +115,15 @@ class CallersModes:
             return self._variables.copy().run(job)
 
 
-def in_threads(jobs: Sequence[Callable[[], Outcome]], devices: Sequence[torch.device]) -> list[Outcome]:
+def in_threads(
+    jobs: Sequence[Callable[[], ChunkResult]], devices: Sequence[torch.device]
+) -> list[ChunkResult]:
     modes = CallersModes()
     workers: Any = [functools.partial(modes.run, job) for job in jobs]
     return parallel_apply(workers, [()] * len(jobs), devices=list(devices))
 
 
-def in_turn(jobs: Sequence[Callable[[], Outcome]], devices: Sequence[torch.device]) -> list[Outcome]:
+def in_turn(jobs: Sequence[Callable[[], ChunkResult]], devices: Sequence[torch.device]) -> list[ChunkResult]:
     """Each replica draws the same numbers on the host, as the one device would have."""
     start, outcomes = RandomState(()), []
     for job, device in zip(jobs, devices, strict=True):

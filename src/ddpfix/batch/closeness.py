@@ -11,7 +11,7 @@ from ..utils.trees import parts_of
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 TF32_TOLERANCE = 5e-3
 _MASKED = 1e4  # larger values stand for minus infinity, and must not set the scale
-_MOST_DEPTH = 32
+_MAX_DEPTH = 32
 
 
 def are_close(first: Any, second: Any, tolerance: float, depth: int = 0) -> bool:
@@ -31,7 +31,7 @@ def are_close(first: Any, second: Any, tolerance: float, depth: int = 0) -> bool
     if ours is None or theirs is None:
         return (first == second) is True or (type(first).__module__ == "numpy" and bool(first == second))
     return (
-        depth < _MOST_DEPTH
+        depth < _MAX_DEPTH
         and ours.keys() == theirs.keys()
         and all(are_close(part, theirs[key], tolerance, depth + 1) for key, part in ours.items())
     )

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..inspection.kinds import Kind
-from ..replicas.plan import Plan
+from ..replicas.plan import CopyPlan
 from ..replicas.writes import Write
 from ..reporting import Finding, Location
 from ..utils.trees import attributes_of
-from .gather.learned import Lessons
-from .scatter import Split
+from .gather.learned import GatherRules
+from .scatter import Scatter
 
-_MOST_VARIANTS = 8
-_MOST_STRUCTURES = 512
+_MAX_VARIANTS = 8
+_MAX_STRUCTURES = 512
 _SMALL = 64
 _SETTINGS = frozenset({bool, int, float, str})
 
@@ -30,7 +30,7 @@ EVERYTHING = _Everything()
 @dataclass(frozen=True)
 class Decision:
     splits: bool
-    lessons: Lessons | None = None  # None: the joins are guessed
+    rules: GatherRules | None = None  # None: the joins are guessed
     is_traced: bool = True
     written: Container[str] = EVERYTHING  # the paths of the tensors that forward writes in place
     shares_a_coin: bool = False  # forward draws on the host, once for the whole batch
@@ -45,7 +45,7 @@ class Decision:
     writes: tuple[str, ...] = ()  # the paths of all that forward wrote
 
 
-class Situation(NamedTuple):
+class CallSignature(NamedTuple):
     structure: Hashable
     # Numbers and strings may choose a branch, or be new on every call. The first few are each tried.
     variant: Hashable
@@ -58,53 +58,53 @@ class Decisions:
         self._retries: Counter[Hashable] = Counter()
         self._written_names: set[str] = set()  # forward's own counters are not settings
 
-    def situation(
-        self, entry: str, split: Split, located: tuple[Plan, list[Any]], modes: Hashable
-    ) -> Situation:
+    def signature(
+        self, entry: str, split: Scatter, located: tuple[CopyPlan, list[Any]], modes: Hashable
+    ) -> CallSignature:
         switches, settings = [], list(split.constants)
         for name, value in _plain_values(*located):
             if type(value) is bool:
                 switches.append(value)
             elif name not in self._written_names:
                 settings.append(value == 0 if type(value) is float else value)
-        return Situation(
+        return CallSignature(
             (entry, split.structure, located[0].signature, tuple(switches), modes), tuple(settings)
         )
 
-    def get(self, situation: Situation) -> Decision | None:
-        variants = self._known.get(situation.structure, {})
-        if situation.variant in variants or len(variants) < _MOST_VARIANTS:
-            return variants.get(situation.variant)
+    def get(self, signature: CallSignature) -> Decision | None:
+        variants = self._known.get(signature.structure, {})
+        if signature.variant in variants or len(variants) < _MAX_VARIANTS:
+            return variants.get(signature.variant)
         return min(reversed(variants.values()), key=lambda decision: decision.splits)
 
-    def is_due_for_a_trial(self, situation: Situation, decision: Decision) -> bool:
+    def is_due_for_a_trial(self, signature: CallSignature, decision: Decision) -> bool:
         """Counts a call. A branch may open later, and a join may have fitted its first batch by chance."""
-        self._calls[situation.structure] += 1
-        count = 1 + self._calls[situation.structure]
-        if decision.lessons is None or count & (count - 1):
+        self._calls[signature.structure] += 1
+        count = 1 + self._calls[signature.structure]
+        if decision.rules is None or count & (count - 1):
             return False
-        return decision.lessons.may_be_chance or (count >= 16 and count.bit_length() % 2 == 1)
+        return decision.rules.may_be_chance or (count >= 16 and count.bit_length() % 2 == 1)
 
-    def remember(self, situation: Situation, decision: Decision) -> None:
-        if len(self._known) >= _MOST_STRUCTURES:
+    def remember(self, signature: CallSignature, decision: Decision) -> None:
+        if len(self._known) >= _MAX_STRUCTURES:
             for table in (self._known, self._calls, self._retries):
                 table.clear()
-        variants = self._known.setdefault(situation.structure, {})
-        variants.pop(situation.variant, None)
-        variants[situation.variant] = decision
-        if len(variants) > _MOST_VARIANTS:
+        variants = self._known.setdefault(signature.structure, {})
+        variants.pop(signature.variant, None)
+        variants[signature.variant] = decision
+        if len(variants) > _MAX_VARIANTS:
             del variants[next(iter(variants))]
 
     def note_write(self, write: Write) -> None:
         if isinstance(write.key, str):
             self._written_names.add(write.key)
 
-    def count_retry(self, situation: Situation) -> int:
-        self._retries[situation.structure] += 1
-        return self._retries[situation.structure]
+    def count_retry(self, signature: CallSignature) -> int:
+        self._retries[signature.structure] += 1
+        return self._retries[signature.structure]
 
 
-def _plain_values(plan: Plan, objects: list[Any]) -> Iterator[tuple[Any, Any]]:
+def _plain_values(plan: CopyPlan, objects: list[Any]) -> Iterator[tuple[Any, Any]]:
     """Of the modules, of the helpers and settings that they hold, and of the globals that the code names."""
     for index, (node, held) in enumerate(zip(plan.nodes, objects, strict=True)):
         if node.kind is Kind.MODULE:

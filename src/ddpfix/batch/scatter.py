@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..inspection.edges import MOST_ITEMS
+from ..inspection.edges import MAX_ITEMS
 from ..inspection.kinds import Kind, kind_of
 from ..replicas.replica import Replica
-from ..replicas.tensor_copies import MOST_KEPT_ELEMENTS
-from ..replicas.writes import Watched
+from ..replicas.tensor_copies import MAX_KEPT_ELEMENTS
+from ..replicas.writes import TrackedTensor
 from ..utils.trees import ATOMS, Attribute, map_tensors, parts_of, rebuilt, tensors_in
 
-_MOST_DEPTH = 12
+_MAX_DEPTH = 12
 _OPEN_KINDS = (Kind.DICT, Kind.LIST, Kind.TUPLE, Kind.OBJECT)
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     names: tuple[str, ...]  # of the positional arguments
@@ -46,8 +46,8 @@ class _Argument:
     dim: int | None = None  # along which it is split
 
 
-class Split:
-    def __init__(self, call: Call, overrides: Mapping[str, int | None], most_chunks: int) -> None:
+class Scatter:
+    def __init__(self, call: Arguments, overrides: Mapping[str, int | None], most_chunks: int) -> None:
         self.call, self._overrides = call, overrides
         self._seen: dict[int, _Argument] = {}
         self._arguments = [self._read(name, value, 0) for name, value in call.named()]
@@ -72,7 +72,7 @@ class Split:
             argument.is_named, argument.dim = True, self._overrides[max(prefixes, key=len)]
         if type(value) not in ATOMS:
             self._seen[id(value)] = argument
-            if depth < _MOST_DEPTH and _can_open(value) and (parts := parts_of(value)) is not None:
+            if depth < _MAX_DEPTH and _can_open(value) and (parts := parts_of(value)) is not None:
                 read = {
                     key: self._read(f"{path}.{_name(key)}", part, depth + 1) for key, part in parts.items()
                 }
@@ -188,7 +188,7 @@ class Split:
                 else value.narrow(argument.dim, span.start, span.stop - span.start)
             )
             copy = self._copy(part, replica)
-            replica.watch.add_tensors([Watched(f"argument {argument.path}", value, copy)])
+            replica.watch.add_tensors([TrackedTensor(f"argument {argument.path}", value, copy)])
         elif argument.dim is not None and _is_array(value):
             return value[(slice(None),) * (argument.dim % value.ndim) + (span,)].copy()
         elif argument.dim is not None:
@@ -213,12 +213,12 @@ class Split:
         device = replica.device if tensor.is_cuda or self._moves_cpu_tensors else tensor.device
         if replica.written is None:  # a throwaway, whose graph must not reach the caller's
             return tensor.detach().requires_grad_(tensor.requires_grad).to(device, copy=True)
-        return tensor.to(device, copy=tensor.numel() <= MOST_KEPT_ELEMENTS)
+        return tensor.to(device, copy=tensor.numel() <= MAX_KEPT_ELEMENTS)
 
 
 def _can_open(value: Any) -> bool:
     if isinstance(value, list | tuple | Mapping):
-        return len(value) <= MOST_ITEMS
+        return len(value) <= MAX_ITEMS
     return kind_of(value) in _OPEN_KINDS
 
 

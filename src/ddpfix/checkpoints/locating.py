@@ -15,7 +15,7 @@ _PICKLE_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.")
 _WEIGHT_FORMATS = (Format.SAFETENSORS, Format.TORCH_ZIP, Format.TORCH_PRE_ZIP)
 _WEIGHT_SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors")
-_MOST_NESTING = 8
+_MAX_NESTING = 8
 
 
 class Located(NamedTuple):
@@ -26,7 +26,7 @@ class Located(NamedTuple):
 
 
 def locate(file: File, scratch: Path) -> Located:
-    for _ in range(_MOST_NESTING):
+    for _ in range(_MAX_NESTING):
         if file.path.is_dir():
             file = _choice_in(file)
         elif file.format() in (Format.GZIP, Format.TAR):

@@ -11,7 +11,7 @@ from .matching import Slots
 
 _USUAL_NAMES = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "weights")
 _AVERAGED = re.compile(r"(^|[\W_])(ema|swa)($|[\W_])", re.IGNORECASE)
-_MOST_DEPTH = 4
+_MAX_DEPTH = 4
 
 _Trail = tuple[object, ...]
 
@@ -37,7 +37,7 @@ def weights_within(content: Any, file: File, slots: Slots) -> Mapping[str, Any]:
 
 
 def _state_dicts(value: Any, trail: _Trail, seen: set[int]) -> Iterator[tuple[_Trail, Mapping[str, Any]]]:
-    if not isinstance(value, Mapping | list | tuple) or id(value) in seen or len(trail) > _MOST_DEPTH:
+    if not isinstance(value, Mapping | list | tuple) or id(value) in seen or len(trail) > _MAX_DEPTH:
         return
     seen.add(id(value))
     if isinstance(value, Mapping):

@@ -13,18 +13,18 @@ from .unpickling import holds_stand_in
 
 # Buffers that a model makes for itself. Whether they are saved depends on the library's version.
 _SELF_MADE = ("position_ids", "num_batches_tracked")
-_MOST_LISTED = 6
+_MAX_LISTED = 6
 
 
 @dataclass(frozen=True)
-class Plan:
+class CopyPlan:
     sources: dict[str, str]  # the model's key -> the file's
     renamed: dict[str, str]  # the file's key -> the model's
     missing: list[str]  # the model's keys that keep their values
     reshaped: list[str]  # those among them that the file has in another shape
 
 
-def plan(slots: Slots, weights: Mapping[str, Any], file: File, *, strict: bool) -> Plan:
+def plan(slots: Slots, weights: Mapping[str, Any], file: File, *, strict: bool) -> CopyPlan:
     matched = slots.match(weights)
     sources = {key: name for key, name in matched.items() if same_shape(slots.state[key], weights[name])}
     needed = [key for key in slots.state if not _is_self_made(key, slots)]
@@ -39,7 +39,7 @@ def plan(slots: Slots, weights: Mapping[str, Any], file: File, *, strict: bool) 
     if reshaped and (strict or not may_be_new_head):
         details = [
             f"  {key}: {_shape(weights[matched[key]])} in the file, {_shape(slots.state[key])} in the model"
-            for key in reshaped[:_MOST_LISTED]
+            for key in reshaped[:_MAX_LISTED]
         ]
         remedy = (
             "For a new head, pass strict=False." if may_be_new_head else "Check the model's configuration."
@@ -55,12 +55,12 @@ def plan(slots: Slots, weights: Mapping[str, Any], file: File, *, strict: bool) 
             f"it is missing {len(missing)} of the model's keys: {listed(missing)}.",
             "To keep their present values, as for a new head, pass strict=False.",
         )
-    return Plan(filled, {name: key for key, name in sources.items() if name != key}, missing, reshaped)
+    return CopyPlan(filled, {name: key for key, name in sources.items() if name != key}, missing, reshaped)
 
 
 def listed(keys: list[str]) -> str:
-    more = f" and {len(keys) - _MOST_LISTED} more" if len(keys) > _MOST_LISTED else ""
-    return (", ".join(keys[:_MOST_LISTED]) or "nothing") + more
+    more = f" and {len(keys) - _MAX_LISTED} more" if len(keys) > _MAX_LISTED else ""
+    return (", ".join(keys[:_MAX_LISTED]) or "nothing") + more
 
 
 def _is_self_made(key: str, slots: Slots) -> bool:

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 
 from ..torch_private.reducer import store_of, timeout_of
-from .missing_rank import Attendance
+from .missing_rank import MissingRankDetector
 
 _LENGTH_BYTES = 8
 _FIRST_CAPACITY = 512
-_MOST_CAPACITY = 1 << 13
+_MAX_CAPACITY = 1 << 13
 _PATIENCE = timedelta(seconds=0.25)
 _CONNECT_TIMEOUT = timedelta(seconds=60)
-_MOST_MARGIN = timedelta(seconds=15)
+_MAX_MARGIN = timedelta(seconds=15)
 
 
 class Channel:
@@ -28,11 +28,11 @@ class Channel:
         self.rank, self.size = group.rank(), group.size()
         self.ranks: list[int] = dist.get_process_group_ranks(group)
         # NCCL's watchdog ends the process at the group's timeout, so speak a little before that.
-        self._timeout = timeout_of(group) - min(timeout_of(group) / 10, _MOST_MARGIN)
+        self._timeout = timeout_of(group) - min(timeout_of(group) / 10, _MAX_MARGIN)
         store = store_of(group)
         generation = store.add(f"ddpfix/generation/{self.rank}", 1)  # a store can outlive its group
         store = dist.PrefixStore(f"ddpfix/{generation}", store)
-        self._attendance = Attendance(store, self.rank, self.ranks, self._timeout)
+        self._missing_ranks = MissingRankDetector(store, self.rank, self.ranks, self._timeout)
         self._meetings = 0
         self._mailbox = _Mailbox(_FIRST_CAPACITY, self.size)
         self._failure: str | None = None
@@ -54,20 +54,20 @@ class Channel:
         if longest > mailbox.capacity:
             mailbox = _Mailbox(longest + longest // 4, self.size)
             self._swap(mailbox, data, occasion)
-            if longest <= _MOST_CAPACITY:
+            if longest <= _MAX_CAPACITY:
                 self._mailbox = mailbox
         letters = mailbox.letters()
         messages = {letter: pickle.loads(letter) for letter in set(letters)}
         return [messages[letter] for letter in letters]
 
     def _connect(self, store: Any) -> Any:
-        self._attendance.poll("start", "", "the start of training")
+        self._missing_ranks.poll("start", "", "the start of training")
         host = None
         with contextlib.suppress(RuntimeError):
             host = dist.ProcessGroupGloo(
                 store, self.rank, self.size, min(self._timeout / 4, _CONNECT_TIMEOUT)
             )
-        votes = self._attendance.poll("connect", "no" if host is None else "yes", "the start of training")
+        votes = self._missing_ranks.poll("connect", "no" if host is None else "yes", "the start of training")
         return None if "no" in votes else host
 
     def _swap(self, mailbox: "_Mailbox", data: bytes, occasion: str) -> None:
@@ -80,7 +80,7 @@ class Channel:
             else:
                 self._swap_on_host(mailbox, meeting)
         except RuntimeError as error:
-            self._failure = self._attendance.explain(meeting, arrival, occasion)
+            self._failure = self._missing_ranks.explain(meeting, arrival, occasion)
             raise RuntimeError(self._failure) from error
 
     def _swap_on_host(self, mailbox: "_Mailbox", meeting: str) -> None:
@@ -90,13 +90,13 @@ class Channel:
         try:
             work.wait(_PATIENCE)
         except RuntimeError:
-            with self._attendance.waiting_at(meeting):
+            with self._missing_ranks.waiting_at(meeting):
                 work.wait()
 
     def _swap_on_device(self, mailbox: "_Mailbox", meeting: str) -> None:
         outgoing = mailbox.outgoing.to(self._device)
         incoming = [torch.empty_like(outgoing) for _ in range(self.size)]
-        with self._attendance.waiting_at(meeting):
+        with self._missing_ranks.waiting_at(meeting):
             dist.all_gather(incoming, outgoing, group=self._group)
             for slot, letter in zip(mailbox.incoming, incoming, strict=True):
                 slot.copy_(letter)

@@ -19,7 +19,7 @@ in place of `continue`, or let all ranks skip together.
   - It alone did not call ddpfix.prepare, or it is busy for longer than the timeout of init_process_group."""
 
 
-class Attendance:
+class MissingRankDetector:
     def __init__(self, store: Any, rank: int, ranks: list[int], timeout: timedelta) -> None:
         self._store, self._rank, self._ranks, self._timeout = store, rank, ranks, timeout
 

@@ -19,7 +19,7 @@ from .operands import (
     with_operands,
 )
 from .recomputation import hold_during_recomputation
-from .suspension import resting
+from .suspension import suspended_in
 
 _CPU = torch.device("cpu")
 _SAME_ON_EVERY_DEVICE = frozenset({"dtype", "ndim", "requires_grad", "shape"})
@@ -29,7 +29,7 @@ _NEED_THE_CPU = frozenset({"__array__", "numpy"})
 Witness = Callable[[Any, torch.device], bool]
 
 
-class Guard(TorchFunctionMode):
+class DeviceGuard(TorchFunctionMode):
     def __init__(
         self,
         device: torch.device,
@@ -48,7 +48,7 @@ class Guard(TorchFunctionMode):
     def run(
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], quiet: Sequence[nn.Module] = ()
     ) -> Any:
-        with self, resting(quiet, [self], self._device):
+        with self, suspended_in(quiet, [self], self._device):
             result = function(*args, **kwargs)
         if (
             self._has_spilled and not self._has_asked_for_the_cpu

@@ -13,7 +13,7 @@ from ..torch_private.modules import CALL, active_modes, children_of
 from ..utils.trees import tensors_in
 
 
-def quiet_parts(model: nn.Module, busy: Collection[str]) -> list[str]:
+def unguarded_parts(model: nn.Module, busy: Collection[str]) -> list[str]:
     """The paths of the largest parts with no module of a busy class. A lone layer is not worth it."""
     modules = dict(model.named_modules())
     noisy = {""}
@@ -35,7 +35,7 @@ def quiet_parts(model: nn.Module, busy: Collection[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def resting(
+def suspended_in(
     parts: Sequence[nn.Module], modes: list[TorchFunctionMode], device: torch.device
 ) -> Iterator[None]:
     parts = [

@@ -6,8 +6,8 @@ from torch import nn
 
 from ..options import Options, check_module
 from ..patches.patcher import Patcher
-from ..reporting import Journal, Report
-from ..unsupported import find_obstacle
+from ..reporting import Report, Reporter
+from ..unsupported import find_unsupported
 from ..wrapping import inside_wrappers
 from .example import try_example
 
@@ -34,16 +34,16 @@ def diagnose(model: nn.Module, example: Any = None) -> Report:
 
 
 def examine(model: nn.Module, example: Any, options: Options) -> Report:
-    journal = Journal(type(model).__name__, quiet=True)
-    journal.devices = ""
-    if (obstacle := find_obstacle(model)) is not None:
-        journal.add(obstacle.finding())
-        return journal.report()
-    patcher = Patcher(journal, options.skip)
+    reporter = Reporter(type(model).__name__, quiet=True)
+    reporter.devices = ""
+    if (unsupported := find_unsupported(model)) is not None:
+        reporter.add(unsupported.finding())
+        return reporter.report()
+    patcher = Patcher(reporter, options.skip)
     patcher.inspect(model)
     if example is None:
-        journal.note(_WITHOUT_EXAMPLE)
+        reporter.note(_WITHOUT_EXAMPLE)
     else:
-        try_example(model, example, patcher, journal, options)
-        journal.note(_ONE_PROCESS)
-    return journal.report()
+        try_example(model, example, patcher, reporter, options)
+        reporter.note(_ONE_PROCESS)
+    return reporter.report()

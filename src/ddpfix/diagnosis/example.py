@@ -12,22 +12,22 @@ from torch import nn
 
 from ..batch import advice
 from ..batch.chunk import in_replica, making_replicas
-from ..batch.scatter import Call, Split, positional_names
+from ..batch.scatter import Arguments, Scatter, positional_names
 from ..batch.trial.trial import Trial
-from ..grad_sync.dry_run import rehearse
-from ..inspection.graph import Survey
+from ..grad_sync.dry_run import dry_run
+from ..inspection.graph import ModelGraph
 from ..options import Options
 from ..patches.patcher import Patcher
-from ..replicas.building import throwaway_of
-from ..replicas.plan import Plan
+from ..replicas.building import isolated_copy
+from ..replicas.plan import CopyPlan
 from ..replicas.shared_state import SharedState
-from ..reporting import Journal
+from ..reporting import Reporter
 from ..torch_private.modules import BACKWARD_HOOK_TABLES, IS_REPLICA, is_lazy
 from ..utils.devices import device_of
 from ..utils.random_state import RandomState
 from ..utils.trees import map_tensors, tensors_in
 from ..wrapping import without_compiled_wrappers
-from .imagined_gpu import ImaginedGpu
+from .imagined_gpu import EmulatedPlacement
 
 _EXAMPLE_FAILED = (
     "ddpfix: this came from running `example`, which is a tensor, a tuple of arguments, a mapping of "
@@ -35,18 +35,20 @@ _EXAMPLE_FAILED = (
 )
 
 
-def try_example(model: nn.Module, example: Any, patcher: Patcher, journal: Journal, options: Options) -> None:
+def try_example(
+    model: nn.Module, example: Any, patcher: Patcher, reporter: Reporter, options: Options
+) -> None:
     home = device_of(model) or torch.device("cpu")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     state = RandomState(gpus if torch.cuda.is_initialized() else ())
-    survey = Survey(model)
-    shared = SharedState(survey, Plan(survey).redirected)
+    graph = ModelGraph(model)
+    shared = SharedState(graph, CopyPlan(graph).redirected)
     try:
         with in_replica(), torch.inference_mode(False), without_compiled_wrappers(model):
-            call = _run(model, _as_function(example, model), home, patcher, journal)
+            call = _run(model, _as_function(example, model), home, patcher, reporter)
             shared.restore()
             if call is not None and not any(map(is_lazy, model.parameters())):
-                _try_splitting(model, call, home, patcher, journal, options)
+                _try_splitting(model, call, home, patcher, reporter, options)
     except Exception as error:
         if hasattr(error, "add_note"):
             error.add_note(_EXAMPLE_FAILED)
@@ -90,14 +92,14 @@ def _run(
     example: Callable[[nn.Module], Any],
     home: torch.device,
     patcher: Patcher,
-    journal: Journal,
-) -> Call | None:
+    reporter: Reporter,
+) -> Arguments | None:
     """Gives the arguments of the example's first call to the model."""
-    calls: list[Call] = []
+    calls: list[Arguments] = []
     with making_replicas():
-        twin = throwaway_of(model, home, {}, as_parameters=True)
+        twin = isolated_copy(model, home, {}, as_parameters=True)
         replica = patcher.replica(twin, home, patcher.locate(model), slot=None, written=None, is_watched=True)
-        imagined = ImaginedGpu(twin, patcher.sentry.witness(torch.device("cuda"), twin, ()))
+        imagined = EmulatedPlacement(twin, patcher.sentry.witness(torch.device("cuda"), twin, ()))
         patcher.repair(replica)
         for table in (vars(copy) for _, _, copy in replica.modules):
             del table[IS_REPLICA]
@@ -112,12 +114,12 @@ def _run(
         if not any(each.is_cuda for each in tensors_in((args, kwargs))) or home.type == "cpu":
             args, kwargs = map_tensors(lambda each: imagined.place(each.to(home)), (args, kwargs))
         if not calls:
-            calls.append(Call(_detached(args), _detached(kwargs), positional_names(model.forward)))
+            calls.append(Arguments(_detached(args), _detached(kwargs), positional_names(model.forward)))
         return args, kwargs
 
     hook = twin.register_forward_pre_hook(on_call, prepend=True, with_kwargs=True)
     with imagined if home.type == "cpu" else contextlib.nullcontext():
-        rehearse(twin, functools.partial(guard.run, example, (twin,), {}), journal)
+        dry_run(twin, functools.partial(guard.run, example, (twin,), {}), reporter)
     hook.remove()
     for step in replica.undo:
         step()
@@ -125,19 +127,24 @@ def _run(
 
 
 def _try_splitting(
-    model: nn.Module, call: Call, home: torch.device, patcher: Patcher, journal: Journal, options: Options
+    model: nn.Module,
+    call: Arguments,
+    home: torch.device,
+    patcher: Patcher,
+    reporter: Reporter,
+    options: Options,
 ) -> None:
-    split = Split(call, options.split, 2)
+    split = Scatter(call, options.split, 2)
     if len(split.sizes) < 2:
-        journal.note("The example has fewer than two samples, so splitting it was not tried.")
+        reporter.note("The example has fewer than two samples, so splitting it was not tried.")
         return
-    with ImaginedGpu(model, lambda *_: True) if home.type == "cpu" else contextlib.nullcontext():
+    with EmulatedPlacement(model, lambda *_: True) if home.type == "cpu" else contextlib.nullcontext():
         decision = Trial(
             patcher, patcher.locate(model), "forward", [home, home], options.gather, split
         ).decide()
     if decision.may_settle and not decision.splits:
-        journal.note("The example's call changes the model, so its first trial split says little.")
+        reporter.note("The example's call changes the model, so its first trial split says little.")
     elif split.is_guess or decision.splits:
-        advice.publish(journal, model, split, decision)
+        advice.publish(reporter, model, split, decision)
     for path in decision.writes:
         patcher.note_write(path, model)

@@ -16,7 +16,7 @@ _HOST, _GPU = "host", "gpu"
 _EITHER = "either"  # it was sent to "cpu", as `"cuda" if available else "cpu"` does here
 
 
-class ImaginedGpu(TorchFunctionMode):
+class EmulatedPlacement(TorchFunctionMode):
     """Whatever names a GPU gets the CPU, so that code written for GPUs runs on a laptop."""
 
     def __init__(self, model: nn.Module, witness: Witness) -> None:

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from ..comm import launcher
-from ..grad_sync.model_state import Member
+from ..grad_sync.model_state import ModelState
 from ..grad_sync.process_state import supervisor
 from ..options import Options
-from ..reporting import Journal
+from ..reporting import Reporter
 from ..torch_private.reducer import active_ddp
 from ..utils.compiling import uncompiled
 from .ddp_driver import Driver
@@ -25,9 +25,9 @@ from .rank_placement import Arguments, moved_to
 class DistributedEngine(WrapperInterface):
     """Holds the model weakly, and changes nothing until `attach`."""
 
-    def __init__(self, model: nn.Module, options: Options, journal: Journal) -> None:
-        super().__init__(Driver(model, options, journal))
-        self._options, self._journal = options, journal
+    def __init__(self, model: nn.Module, options: Options, reporter: Reporter) -> None:
+        super().__init__(Driver(model, options, reporter))
+        self._options, self._reporter = options, reporter
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()  # wrappers of other models
         self._is_copy = False
 
@@ -39,7 +39,7 @@ class DistributedEngine(WrapperInterface):
             return
         with contextlib.ExitStack() as undo:
             undo.callback(driver.close)
-            self._set_tripwires(model)
+            self._register_hooks(model)
             if not is_copy:
                 driver.announce_as_original()
             if driver.has_ranks():
@@ -48,7 +48,7 @@ class DistributedEngine(WrapperInterface):
                     driver.broadcast_at_once()
                 driver.describe()
             elif self._options.strategy == "ddp":
-                self._journal.note('strategy="ddp" found one rank at prepare. torchrun starts several.')
+                self._reporter.note('strategy="ddp" found one rank at prepare. torchrun starts several.')
             undo.pop_all()
 
     def adopt(self, ddp: Any) -> None:
@@ -59,10 +59,10 @@ class DistributedEngine(WrapperInterface):
         self._driver.close()
 
     def in_charge(self) -> bool:
-        return self._has_company() or (not self._driver.is_closed and self._calling_wrapper() is not None)
+        return self._is_multi_device() or (not self._driver.is_closed and self._calling_wrapper() is not None)
 
     def remove_hooks_on_children(self) -> None:
-        self._driver.child_tripwires.remove()
+        self._driver.child_hooks.remove()
 
     def is_called_by_a_wrapper(self) -> bool:
         return self._calling_wrapper() is not None
@@ -82,7 +82,7 @@ class DistributedEngine(WrapperInterface):
     @uncompiled
     def _enter(
         self, run: Callable[..., Any], arguments: Arguments, is_forward: bool
-    ) -> tuple[Callable[..., Any], Arguments, Member | None, torch.device | None]:
+    ) -> tuple[Callable[..., Any], Arguments, ModelState | None, torch.device | None]:
         driver, model, origin = self._driver, self._driver.live_model(), None
         if self._follows_wrapper(arguments):
             return run, arguments, None, None
@@ -127,14 +127,14 @@ class DistributedEngine(WrapperInterface):
             return False  # most likely one rank's validation. A backward pass still starts the engine.
         return any(parameter.requires_grad for parameter in model.parameters())
 
-    def _set_tripwires(self, model: nn.Module) -> None:
+    def _register_hooks(self, model: nn.Module) -> None:
         """For training that does not come through `call`."""
         on_gradient = uncompiled(_weakly(self._gradient_came))
         for parameter in model.parameters():
-            self._driver.gradient_tripwires.on_gradient(parameter, on_gradient)
+            self._driver.gradient_hooks.on_gradient(parameter, on_gradient)
         if self._driver.has_ranks():
             children = [module for module in model.modules() if module is not model]
-            self._driver.child_tripwires.on_calls(children, _weakly(self._child_called))
+            self._driver.child_hooks.on_calls(children, _weakly(self._child_called))
 
     def _child_called(self, args: tuple[Any, ...]) -> None:
         driver, model = self._driver, self._driver.model()
@@ -145,12 +145,12 @@ class DistributedEngine(WrapperInterface):
         if self._would_train(model):
             driver.start()
             if driver.member is not None and driver.member.trains():
-                driver.member.equalise()
+                driver.member.sync_module_states()
                 driver.member.observer.notice_bypass()
 
     def _gradient_came(self, parameter: torch.Tensor) -> None:
         driver = self._driver
-        driver.gradient_tripwires.remove()
+        driver.gradient_hooks.remove()
         if driver.model() is not None and driver.has_ranks():
             driver.start()
             if driver.member is not None:
@@ -168,7 +168,7 @@ def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 @uncompiled
-def _leave(result: Any, member: Member | None, origin: torch.device | None) -> Any:
+def _leave(result: Any, member: ModelState | None, origin: torch.device | None) -> Any:
     if member is not None:
         member.close_call(result)
     return moved_to(origin, result)

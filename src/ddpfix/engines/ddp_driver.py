@@ -10,13 +10,13 @@ from torch import nn
 
 from ..comm import launcher
 from ..grad_sync.keywords import Settings, chosen_group, is_group
-from ..grad_sync.model_state import Member, Terms
+from ..grad_sync.model_state import ModelState, Terms
 from ..grad_sync.process_state import supervisor
 from ..options import Options
-from ..reporting import Journal
-from ..unsupported import Obstacle, find_obstacle
+from ..reporting import Reporter
+from ..unsupported import Unsupported, find_unsupported
 from ..utils.devices import device_of
-from ..utils.hooks import Tripwires
+from ..utils.hooks import HookSet
 from . import stock_ddp as stock
 from .external_ddp import Adoption, adoption_of
 from .rank_placement import Placement
@@ -27,16 +27,16 @@ _ORIGINALS: "weakref.WeakKeyDictionary[Driver, None]" = weakref.WeakKeyDictionar
 
 
 class Driver:
-    def __init__(self, model: nn.Module, options: Options, journal: Journal) -> None:
+    def __init__(self, model: nn.Module, options: Options, reporter: Reporter) -> None:
         self.model = weakref.ref(model)
         self.settings = Settings.from_keywords(options.ddp_kwargs)
-        self.placement = Placement(options, journal)
-        self.child_tripwires, self.gradient_tripwires = Tripwires(), Tripwires()
+        self.placement = Placement(options, reporter)
+        self.child_hooks, self.gradient_hooks = HookSet(), HookSet()
         self.adoption: Adoption | None = None
         self.stock: stock.StockDDP | None = None
         self.is_closed = self.has_started = False
-        self._options, self._journal = options, journal
-        self._member: Member | None = None
+        self._options, self._reporter = options, reporter
+        self._member: ModelState | None = None
         self._has_had_group = False
 
     def live_model(self) -> nn.Module:
@@ -48,7 +48,7 @@ class Driver:
         _ORIGINALS[self] = None
 
     @property
-    def member(self) -> Member | None:
+    def member(self) -> ModelState | None:
         member = self._member if self.adoption is None else self.adoption.member
         is_working = member is not None and not member.is_closed and member.root() is not None
         return member if member is not None and is_working and launcher.is_alive(member.terms.group) else None
@@ -106,7 +106,7 @@ class Driver:
                 if driver is self or driver._can_join(group, device):
                     driver._enlist()
         self.has_started = True
-        self.child_tripwires.remove()
+        self.child_hooks.remove()
         self.describe(group)
 
     def adopt(self, ddp: Any) -> None:
@@ -128,19 +128,19 @@ class Driver:
         self._stop()
 
     def is_obstructed(self) -> bool:
-        obstacle = None if self.is_closed else find_obstacle(self.live_model())
-        if obstacle is not None and not obstacle.is_whole:
-            self._step_aside(obstacle)
+        unsupported = None if self.is_closed else find_unsupported(self.live_model())
+        if unsupported is not None and not unsupported.is_whole:
+            self._step_aside(unsupported)
         return self.is_closed
 
     def describe(self, group: Any = None) -> None:
-        self._journal.engine = "DistributedDataParallel"
-        self._journal.devices = launcher.description(group, device_of(self.live_model()))
+        self._reporter.engine = "DistributedDataParallel"
+        self._reporter.devices = launcher.description(group, device_of(self.live_model()))
 
     def _start_stock(self, model: nn.Module, reason: str) -> None:
-        keywords = stock.stock_keywords(self._journal.ddp_kwargs, self._options.ddp_kwargs)
-        stock.warn_unsupervised(self._journal, reason, f"DistributedDataParallel runs with {keywords}.")
-        self.gradient_tripwires.remove()
+        keywords = stock.stock_keywords(self._reporter.ddp_kwargs, self._options.ddp_kwargs)
+        stock.warn_unsupervised(self._reporter, reason, f"DistributedDataParallel runs with {keywords}.")
+        self.gradient_hooks.remove()
         self.stock = stock.StockDDP(model, keywords, partial(may_sync, self.model))
         if self.settings.comm_hook is not None:
             self.stock.ddp.register_comm_hook(*self.settings.comm_hook)
@@ -153,20 +153,20 @@ class Driver:
         if model is None or self.adoption is not None or self.member is not None or not self.has_ranks():
             return False
         is_alike = self.group() is group and device_of(model) == device
-        return is_alike and stock.hindrance(self._options) is None and find_obstacle(model) is None
+        return is_alike and stock.hindrance(self._options) is None and find_unsupported(model) is None
 
-    def _enlist(self) -> Member:
+    def _enlist(self) -> ModelState:
         member = self.member
         if member is None:
-            self.gradient_tripwires.remove()
+            self.gradient_hooks.remove()
             member = self._member = supervisor.enlist(self.live_model(), self._terms(self.group()))
             if self._options.ddp_kwargs.get("find_unused_parameters"):
                 self._note_replaced_search()
         return member
 
     def _stop(self) -> None:
-        self.child_tripwires.remove()
-        self.gradient_tripwires.remove()
+        self.child_hooks.remove()
+        self.gradient_hooks.remove()
         if self._member is not None:
             self._member.close()
         if self.adoption is not None:
@@ -174,17 +174,17 @@ class Driver:
         self._member = self.adoption = self.stock = None
         self.has_started = False
 
-    def _step_aside(self, obstacle: Obstacle) -> None:
+    def _step_aside(self, unsupported: Unsupported) -> None:
         self.close()
-        self._journal.engine, self._journal.devices = "none", ""
-        self._journal.add(obstacle.finding())
+        self._reporter.engine, self._reporter.devices = "none", ""
+        self._reporter.add(unsupported.finding())
 
     def _terms(self, group: Any) -> Terms:
         flag = partial(may_sync, self.model)
-        return Terms(group, self.settings, self._journal, self._options.skip, flag, self._step_aside)
+        return Terms(group, self.settings, self._reporter, self._options.skip, flag, self._step_aside)
 
     def _note_replaced_search(self) -> None:
-        self._journal.note("find_unused_parameters=True was replaced by supervision, which needs no search.")
+        self._reporter.note("find_unused_parameters=True was replaced by supervision, which needs no search.")
 
 
 def may_sync(model: Callable[[], nn.Module | None]) -> bool:

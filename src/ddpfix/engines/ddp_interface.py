@@ -73,7 +73,7 @@ class WrapperInterface:
 
     @property
     def process_group(self) -> Any:
-        if not self._has_company():
+        if not self._is_multi_device():
             raise AttributeError("process_group")
         return self._driver.group()
 
@@ -91,7 +91,7 @@ class WrapperInterface:
         enable: bool = True,
         throw_on_early_termination: bool = False,
     ) -> AbstractContextManager[Any]:
-        if not self._has_company():
+        if not self._is_multi_device():
             return nullcontext()
         model: Any = self._driver.live_model()
         return Join(
@@ -103,7 +103,7 @@ class WrapperInterface:
 
     def join_hook(self, **settings: Any) -> JoinHook:
         driver, model = self._driver, self._driver.live_model()
-        if self._has_company():
+        if self._is_multi_device():
             if not driver.is_adopted():
                 driver.placement.before_joining(model)
             driver.start()
@@ -111,5 +111,5 @@ class WrapperInterface:
             return driver.stock.ddp.join_hook(**settings)
         return JoinHook() if driver.member is None else supervisor.shadow(driver.member, model, **settings)
 
-    def _has_company(self) -> bool:
+    def _is_multi_device(self) -> bool:
         return not self._driver.is_closed and (self._driver.is_adopted() or self._driver.has_ranks())

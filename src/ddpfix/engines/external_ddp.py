@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..grad_sync.keywords import Settings
-from ..grad_sync.model_state import Member, Terms
+from ..grad_sync.model_state import ModelState, Terms
 from ..grad_sync.process_state import supervisor
 from ..torch_private import reducer as private
 from ..utils.compiling import uncompiled
@@ -33,9 +33,9 @@ class Adoption:
     """The wrapper keeps its place, its flags and its `no_sync`. Its reducer makes way for a member."""
 
     def __init__(self, ddp: Any, terms: Terms, placement: Placement, hindrance: str | None) -> None:
-        self.ddp, self._journal, self._placement = weakref.ref(ddp), terms.journal, placement
+        self.ddp, self._reporter, self._placement = weakref.ref(ddp), terms.reporter, placement
         self.group = ddp.process_group
-        self.member: Member | None = None
+        self.member: ModelState | None = None
         self._is_in_call = False
         self._origin: torch.device | None = None
         for other in list(_ADOPTIONS.values()):
@@ -47,7 +47,7 @@ class Adoption:
         hindrance = hindrance or _hindrance_in(ddp)
         _ADOPTIONS[ddp] = self
         if hindrance is not None:
-            warn_unsupervised(terms.journal, hindrance, "the DDP wrapper runs with its own flags.")
+            warn_unsupervised(terms.reporter, hindrance, "the DDP wrapper runs with its own flags.")
             return
         if ddp.device_ids and ddp.device.index != ddp.device_ids[0]:
             ddp.device = torch.device(ddp.device_type, ddp.device_ids[0])
@@ -107,7 +107,7 @@ class Adoption:
         if hook is not None and private.steps_an_optimizer(hook[1]):
             self.release()
             _ADOPTIONS[ddp] = self
-            warn_unsupervised(self._journal, "an optimizer runs in backward", "the wrapper runs as it did.")
+            warn_unsupervised(self._reporter, "an optimizer runs in backward", "the wrapper runs as it did.")
         elif self.member is not None:
             self.member.terms.settings.comm_hook = hook
             self.member.reduction.spoil()

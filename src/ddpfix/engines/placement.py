@@ -9,18 +9,18 @@ from torch import nn
 from ..grad_sync.rules import IDLE_GPUS
 from ..integrations import frameworks
 from ..options import Options
-from ..reporting import Journal
+from ..reporting import Reporter
 from ..reporting.locations import stack
 from ..torch_private.modules import is_transformed
-from ..unsupported import find_obstacle
+from ..unsupported import find_unsupported
 from ..utils.devices import device_of, move_model
 from ..utils.trees import map_tensors, tensors_in
 
 
 class Placement:
-    def __init__(self, options: Options, journal: Journal) -> None:
-        self._options, self._journal = options, journal
-        self._promised, self._has_had_gpus = journal.devices, False
+    def __init__(self, options: Options, reporter: Reporter) -> None:
+        self._options, self._reporter = options, reporter
+        self._promised, self._has_had_gpus = reporter.devices, False
 
     def may_split(self) -> bool:
         strategy = self._options.strategy
@@ -46,12 +46,12 @@ class Placement:
             home = next((each.device for each in tensors_in(arguments) if each.is_cuda), None)
             if home is None:
                 self._mention_idle_gpus(model)
-            elif find_obstacle(model) is None:
+            elif find_unsupported(model) is None:
                 move_model(model, home)
         gpus = self._gpus(home)
         if len(gpus) > 1 and (is_transformed() or _is_checkpointed() or self._is_left_to_a_framework(model)):
             gpus = gpus[:1]
-        if not self._has_had_gpus and self._journal.devices == self._promised:
+        if not self._has_had_gpus and self._reporter.devices == self._promised:
             self._describe(gpus)
         self._has_had_gpus |= len(gpus) > 1
         return gpus
@@ -67,14 +67,14 @@ class Placement:
         return [home, *(torch.device("cuda", index) for index in indices if index != home.index)]
 
     def _describe(self, gpus: list[torch.device]) -> None:
-        self._promised = self._journal.devices = f"{len(gpus)} GPUs" if len(gpus) > 1 else "one device"
-        self._journal.engine = "DataParallel" if len(gpus) > 1 else "none"
+        self._promised = self._reporter.devices = f"{len(gpus)} GPUs" if len(gpus) > 1 else "one device"
+        self._reporter.engine = "DataParallel" if len(gpus) > 1 else "none"
 
     def _mention_idle_gpus(self, model: nn.Module) -> None:
         is_ours_to_say = self.may_split() and not frameworks.chose_one_device(model)
         if is_ours_to_say and IDLE_GPUS.name not in self._options.skip:
             problem = "The model and its inputs are on the CPU, and the GPUs stay idle."
-            self._journal.add(IDLE_GPUS.finding(problem=problem, action="it runs on the CPU."))
+            self._reporter.add(IDLE_GPUS.finding(problem=problem, action="it runs on the CPU."))
 
 
 def _is_checkpointed() -> bool:

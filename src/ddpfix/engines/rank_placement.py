@@ -11,7 +11,7 @@ from torch import nn
 from ..comm import launcher
 from ..grad_sync.rules import BATCH_ON_OTHER_GPU, IDLE_GPUS, MODEL_ON_OTHER_GPU
 from ..options import Options
-from ..reporting import Journal, calling_line
+from ..reporting import Reporter, calling_line
 from ..utils.devices import device_of, move_model
 from ..utils.trees import map_tensors, tensors_in
 
@@ -23,9 +23,9 @@ def moved_to(device: torch.device | None, value: Any) -> Any:
 
 
 class Placement:
-    def __init__(self, options: Options, journal: Journal) -> None:
+    def __init__(self, options: Options, reporter: Reporter) -> None:
         self._options = options
-        self._journal = journal
+        self._reporter = reporter
 
     def settle(self, model: nn.Module, undo: ExitStack) -> None:
         """At `prepare`. A model on the CPU waits for its inputs, unless the user asked for GPUs."""
@@ -95,18 +95,18 @@ class Placement:
             action = (
                 f"the batch is copied from {origin} to {gpu}, and the result back to where the labels are."
             )
-            self._journal.add(BATCH_ON_OTHER_GPU.finding("", calling_line(), action=action))
+            self._reporter.add(BATCH_ON_OTHER_GPU.finding("", calling_line(), action=action))
         return origin
 
     def move(self, model: nn.Module, gpu: torch.device) -> None:
         device = device_of(model)
         move_model(model, gpu)
         if device is not None and device.type == "cuda" and device != gpu:
-            self._journal.add(MODEL_ON_OTHER_GPU.finding(action=f"moved from {device} to {gpu}."))
+            self._reporter.add(MODEL_ON_OTHER_GPU.finding(action=f"moved from {device} to {gpu}."))
 
     def notice_idle_gpus(self, device: torch.device) -> None:
         if device.type == "cpu" and torch.cuda.is_available() and IDLE_GPUS.name not in self._options.skip:
-            self._journal.add(IDLE_GPUS.finding(action="the model was left on the CPU."))
+            self._reporter.add(IDLE_GPUS.finding(action="the model was left on the CPU."))
 
     def _own_gpu(self, device: torch.device | None) -> torch.device | None:
         index = self._choose_index(device) if torch.cuda.is_available() else None

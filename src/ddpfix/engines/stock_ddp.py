@@ -11,7 +11,7 @@ from ..grad_sync.keywords import keyword_needing_stock
 from ..grad_sync.param_table import ignored_names
 from ..grad_sync.rules import SUPERVISION, UNSUPERVISED_DDP
 from ..options import Options
-from ..reporting import Journal
+from ..reporting import Reporter
 from ..torch_private import reducer as private
 
 
@@ -25,9 +25,9 @@ def hindrance(options: Options) -> str | None:
     return keyword and f"prepare was given {keyword}"
 
 
-def warn_unsupervised(journal: Journal, reason: str, action: str) -> None:
+def warn_unsupervised(reporter: Reporter, reason: str, action: str) -> None:
     problem = f"Supervision is off: {reason}. {UNSUPERVISED_DDP.why}"
-    journal.add(UNSUPERVISED_DDP.finding(problem=problem, action=action))
+    reporter.add(UNSUPERVISED_DDP.finding(problem=problem, action=action))
 
 
 def broadcast_weights(model: nn.Module, group: Any) -> None:

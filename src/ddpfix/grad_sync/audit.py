@@ -14,13 +14,13 @@ from ..torch_private.reducer import keeps_batch_statistics
 from ..utils.trees import tensors_in
 from . import rules
 from .evidence import common_module
-from .param_table import Inventory
+from .param_table import ParamTable
 
 FIRST_STEPS = 8
 _LONGEST_GAP = 1024
 _STEPS_TO_TRAIN = 5
 _STEPS_OF_SAME_BATCH = 3  # one alone may be a warm-up
-_MOST_INPUTS = 32
+_MAX_INPUTS = 32
 
 
 def is_audited(step: int) -> bool:
@@ -42,14 +42,14 @@ class Audit:
         self._trained: set[str] = set()
 
     def saw_inputs(self, arguments: Any, step: int) -> None:
-        if self._compares_batches(step) and len(self._inputs) < _MOST_INPUTS:
+        if self._compares_batches(step) and len(self._inputs) < _MAX_INPUTS:
             self._inputs += checksums([tensor for tensor in tensors_in(arguments) if _is_readable(tensor)])
 
-    def never_trained(self, inventory: Inventory, states: bytes, step: int) -> list[Finding]:
+    def never_trained(self, params: ParamTable, states: bytes, step: int) -> list[Finding]:
         if step > _STEPS_TO_TRAIN or rules.NEVER_TRAINED.name in self._done:
             return []
-        self._trained.update(name for name, state in zip(inventory.names, states, strict=True) if state)
-        pairs = zip(inventory.names, inventory.parameters, strict=True)
+        self._trained.update(name for name, state in zip(params.names, states, strict=True) if state)
+        pairs = zip(params.names, params.parameters, strict=True)
         names = [name for name, parameter in pairs if parameter.requires_grad and name not in self._trained]
         if step < _STEPS_TO_TRAIN or not names:
             return []
@@ -66,15 +66,15 @@ class Audit:
     def compare(
         self,
         root: nn.Module,
-        inventory: Inventory,
+        params: ParamTable,
         buffers: dict[str, torch.Tensor],
         channel: Channel,
         step: int,
     ) -> list[Finding]:
         """Before this step's gradients and buffers are made equal."""
-        weights = dict(zip(inventory.names, inventory.parameters, strict=True))
+        weights = dict(zip(params.names, params.parameters, strict=True))
         gradients = [weight.grad for weight in weights.values()] if self._compares_batches(step) else []
-        weights = {name: weights[name] for name in inventory.names if is_plain(weights[name])}
+        weights = {name: weights[name] for name in params.names if is_plain(weights[name])}
         if rules.WEIGHTS_DRIFT.name in self._done:
             weights = {}
         learned = {} if rules.LEARNED_BUFFER.name in self._done else _without_statistics(root, buffers)
@@ -87,9 +87,7 @@ class Audit:
         sums: list[_Sums] = channel.gather(own, "the end of backward")
         drifted = _differing(list(weights), [each.weights for each in sums], channel.ranks)
         findings = [
-            *self._drift(
-                {name: drifted[name] for name in inventory.declared if name in drifted}, channel, step
-            ),
+            *self._drift({name: drifted[name] for name in params.declared if name in drifted}, channel, step),
             *self._learned_buffers(_differing(list(learned), [each.buffers for each in sums], channel.ranks)),
             *self._identical_batches(sums, step),
         ]

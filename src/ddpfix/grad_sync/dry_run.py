@@ -7,48 +7,48 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..reporting import Journal
+from ..reporting import Reporter
 from ..torch_private import reducer as private
 from ..utils.trees import tensors_in
 from .backward import Backward
 from .evidence import Evidence
-from .param_table import Inventory
-from .ready_tracker import Arrivals
+from .param_table import ParamTable
+from .ready_tracker import ReadyTracker
 from .usage import Observer
 
 
-def rehearse(model: nn.Module, run_example: Callable[[], Any], journal: Journal) -> None:
+def dry_run(model: nn.Module, run_example: Callable[[], Any], reporter: Reporter) -> None:
     """Run the example and its backward pass on `model`, a copy that is thrown away."""
     if missing := private.missing_names():
-        journal.note(f"Gradients were not followed: this version of torch lacks {missing[0]}.")
+        reporter.note(f"Gradients were not followed: this version of torch lacks {missing[0]}.")
         return
     with torch.enable_grad():
         if any(map(nn.parameter.is_lazy, model.parameters())):
             run_example()
-        rehearsal = _Rehearsal(model)
+        run = _DryRun(model)
         try:
-            rehearsal.run(run_example)
-            if rehearsal.saw_nested_pass:  # now that the layers are known, see which line runs them
-                rehearsal.run(run_example)
+            run.run(run_example)
+            if run.saw_nested_pass:  # now that the layers are known, see which line runs them
+                run.run(run_example)
         finally:
-            rehearsal.close()
-    if rehearsal.passes:
-        rehearsal.evidence.publish(journal)
-        journal.note("One example shows one path through the model: other ranks and steps may take others.")
+            run.close()
+    if run.passes:
+        run.evidence.publish(reporter)
+        reporter.note("One example shows one path through the model: other ranks and steps may take others.")
     else:
-        journal.note("The example gave no parameter a gradient, so it says nothing about ddp_kwargs.")
+        reporter.note("The example gave no parameter a gradient, so it says nothing about ddp_kwargs.")
 
 
-class _Rehearsal:
+class _DryRun:
     def __init__(self, model: nn.Module) -> None:
         self.evidence = Evidence()
         self.passes = 0
         self.saw_nested_pass = False
-        self._inventory = Inventory(model)
-        self._observer = Observer(self._inventory)
+        self._params = ParamTable(model)
+        self._observer = Observer(self._params)
         self._backward: Backward | None = None
-        self._arrivals = Arrivals(self._gradient_came)
-        self._arrivals.listen_to(self._inventory.parameters)
+        self._ready = ReadyTracker(self._gradient_came)
+        self._ready.listen_to(self._params.parameters)
         self._hooks = [
             model.register_forward_pre_hook(self._call_began),
             model.register_forward_hook(self._call_ended),
@@ -65,7 +65,7 @@ class _Rehearsal:
 
     def close(self) -> None:
         self._observer.stop_watching()
-        self._arrivals.listen_to([])
+        self._ready.listen_to([])
         for hook in self._hooks:
             hook.remove()
 
@@ -89,10 +89,10 @@ class _Rehearsal:
             self._backward = Backward(self._backward_ended)
 
     def _backward_ended(self) -> None:
-        usage = self._observer.usage(Counter(self._arrivals.log), self._arrivals.nested(), study=True)
+        usage = self._observer.usage(Counter(self._ready.log), self._ready.nested(), study=True)
         self.passes += 1
         self.saw_nested_pass |= bool(usage.nested)
-        self.evidence.record(usage, self._inventory.names, (), self.passes)
+        self.evidence.record(usage, self._params.names, (), self.passes)
         self._backward = None
-        self._arrivals.clear()
+        self._ready.clear()
         self._observer.end_pass()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from ..reporting import Journal, Location, Rule
+from ..reporting import Location, Reporter, Rule
 from ..reporting.wording import counted, listed, ranks_phrase
 from ..torch_private.reducer import buffer_sync_counts_as_write
 from . import rules
@@ -14,8 +14,8 @@ from .keywords import without_buffer_sync
 from .status import Status
 from .usage import Usage
 
-_MOST_STEPS_KEPT = 8
-_MOST_GROUPS_SHOWN = 3
+_MAX_STEPS_KEPT = 8
+_MAX_GROUPS_SHOWN = 3
 _NO_PARAMETER = ""
 
 
@@ -36,7 +36,7 @@ class _Sightings:
     ) -> None:
         for name in names:
             known_ranks, steps = self.seen.setdefault(name, (set(), set()))
-            if not known_ranks.issuperset(ranks) or len(steps) < _MOST_STEPS_KEPT:
+            if not known_ranks.issuperset(ranks) or len(steps) < _MAX_STEPS_KEPT:
                 known_ranks.update(ranks)
                 steps.add(step)
                 self.has_news = True
@@ -50,10 +50,10 @@ class _Sightings:
             when = f"on {ranks_phrase(ranks)} at {counted('step', steps)}" if ranks else "in the example"
             groups.setdefault(when, []).append(name)
         parts = [f"{listed(group)} {self.verb} {when}".strip() for when, group in groups.items()]
-        rest = "; and so on" if len(parts) > _MOST_GROUPS_SHOWN else ""
-        return f"{'; '.join(parts[:_MOST_GROUPS_SHOWN])}{rest}."
+        rest = "; and so on" if len(parts) > _MAX_GROUPS_SHOWN else ""
+        return f"{'; '.join(parts[:_MAX_GROUPS_SHOWN])}{rest}."
 
-    def publish(self, journal: Journal) -> None:
+    def publish(self, reporter: Reporter) -> None:
         # The journal knows a finding by its module, so that stays as it was first seen.
         if self.module is None:
             self.module = common_module(self.seen)
@@ -65,7 +65,7 @@ class _Sightings:
             if names:
                 problem = f"{self.sentence(names)} {self.rule.why}"
                 parameters = filter(None, names)
-                journal.revise(
+                reporter.revise(
                     self.rule.finding(
                         module, self.line, problem=problem, action=self.action, parameters=parameters
                     )
@@ -136,7 +136,7 @@ class Evidence:
         for usage, ranks in by_usage.items():
             self.record(usage, names, ranks, step)
 
-    def publish(self, journal: Journal) -> None:
+    def publish(self, reporter: Reporter) -> None:
         verdict = self._advice(), self._is_repeated, self._repeats_buffer_sync
         if verdict == self._published and not any(sightings.has_news for sightings in self._all):
             return
@@ -146,7 +146,7 @@ class Evidence:
         faults = [each for each in self._all if each.seen and not (each is self._nested and is_harmless)]
         for sightings in self._all:
             if sightings in faults and (sightings.has_news or sightings.module is None):
-                sightings.publish(journal)
+                sightings.publish(reporter)
             sightings.has_news = False
         kwargs, reason = self._advice()
         spoils_graph = self._repeats_buffer_sync and buffer_sync_counts_as_write()
@@ -155,8 +155,8 @@ class Evidence:
             reason += (
                 " In this torch, a second forward overwrites buffers that the first saved." * spoils_graph
             )
-        journal.ddp_kwargs = kwargs
-        journal.ddp_evidence = " ".join([*(sightings.sentence() for sightings in faults), reason])
+        reporter.ddp_kwargs = kwargs
+        reporter.ddp_evidence = " ".join([*(sightings.sentence() for sightings in faults), reason])
 
     def _advice(self) -> tuple[dict[str, Any] | None, str]:
         if self._is_left_out:

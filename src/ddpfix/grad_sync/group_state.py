@@ -13,15 +13,15 @@ import torch.distributed as dist
 
 from ..comm.channel import Channel
 from ..reporting import Finding
-from . import handshake as roster
-from .model_state import Member
+from . import handshake
+from .model_state import ModelState
 from .rules import NO_HOST_GROUP
 from .status import Status
 
 _START = "the start of training"
 _END = "the end of backward"
 _REMEMBERED_PASSES = 3  # enough for two passes of a discriminator and one of its generator
-_MOST_HISTORIES = 256
+_MAX_HISTORIES = 256
 
 Slots = tuple[int, ...]
 
@@ -39,28 +39,28 @@ class Note(NamedTuple):
     statuses: dict[int, Status]
 
 
-class Team:
+class GroupState:
     def __init__(self, group: Any) -> None:
         self.group = group
-        self.members: list[Member] = []
+        self.members: list[ModelState] = []
         self._channel: Channel | None = None
         self._slots = count()
         self._history: tuple[Slots, ...] = ()
         self._followers: dict[tuple[Slots, ...], Slots] = {}
         self._expected: Slots = ()
         self._has_several = False
-        self._findings: list[tuple[Member, Finding]] = []
+        self._findings: list[tuple[ModelState, Finding]] = []
 
-    def channel_for(self, member: Member) -> Channel:
+    def channel_for(self, member: ModelState) -> Channel:
         if self._channel is None:
-            self._channel = Channel(self.group, member.inventory.device)
+            self._channel = Channel(self.group, member.params.device)
             if not self._channel.is_on_host:
                 self._findings.append(
                     (member, NO_HOST_GROUP.finding(action="the model's own group is used."))
                 )
         return self._channel
 
-    def align(self, member: Member) -> None:
+    def align(self, member: ModelState) -> None:
         """Outside backward: admit the member, or its new parameters."""
         notes = self._meet(_START, [member], has_joined=False)
         # Where only this rank has news, the others are ending a backward pass, and hear it when we do.
@@ -73,7 +73,7 @@ class Team:
         if not any(member.has_own_collectives for member in self.members):
             self._send_ahead(only_complete=True)
 
-    def exchange(self, members: list[Member], *, has_joined: bool = False) -> list[int]:
+    def exchange(self, members: list[ModelState], *, has_joined: bool = False) -> list[int]:
         """Average the gradients of every model that any rank reached. Returns the ranks still at work."""
         channel = self.channel_for(members[0])
         self._send_ahead(only_complete=False, is_shadow=has_joined)
@@ -102,7 +102,7 @@ class Team:
                 if reduction.has_early_buckets:
                     return
 
-    def _agree(self, reached: list[Member], has_joined: bool) -> tuple[list[Note], list[Member]]:
+    def _agree(self, reached: list[ModelState], has_joined: bool) -> tuple[list[Note], list[ModelState]]:
         """Meet until every rank has given the status of the same models. Once, as a rule."""
         members = [] if has_joined else reached
         while True:
@@ -120,7 +120,7 @@ class Team:
                     members = [*members, member]
 
     def _meet(
-        self, occasion: str, members: Sequence[Member], has_joined: bool, host: Member | None = None
+        self, occasion: str, members: Sequence[ModelState], has_joined: bool, host: ModelState | None = None
     ) -> list[Note]:
         known = {member.slot: member for member in self.members if member.slot is not None}
         concerned = {
@@ -131,26 +131,26 @@ class Team:
             present=tuple(known),
             in_flight=tuple(slot for slot, member in known.items() if member.reduction.is_in_flight),
             spoiled=tuple(slot for slot, member in known.items() if member.reduction.is_spoiled),
-            changed=tuple(slot for slot, member in concerned.items() if member.needs_roster),
+            changed=tuple(slot for slot, member in concerned.items() if member.needs_handshake),
             has_new_model=any(member.slot is None and not member.is_closed for member in members),
             has_joined=has_joined,
             statuses={slot: member.status() for slot, member in concerned.items() if occasion == _END},
         )
         return self.channel_for(host or members[0]).gather(note, occasion)
 
-    def _settle(self, notes: list[Note], needed: Sequence[Member]) -> bool:
+    def _settle(self, notes: list[Note], needed: Sequence[ModelState]) -> bool:
         """Bring the group's queue of collectives level, and agree on changes. Whether there were any."""
         channel, occasion = self.channel_for(self.members[0]), notes[0].occasion
         changed = sorted({slot for note in notes for slot in note.changed})
         has_new_model = any(note.has_new_model for note in notes)
-        agreement: roster.Agreement = []
+        agreement: handshake.Agreement = []
         if changed or has_new_model:
             self._check_presence(changed, notes)
             known = [member for member in map(self._member_at, changed) if member is not None]
             new = [member for member in self.members if member.slot is None and has_new_model]
             for member in known + new:
                 member.refresh()
-            agreement = roster.agree(
+            agreement = handshake.agree(
                 known, [each for each in new if not each.is_closed], needed, channel, occasion
             )
         spoiled = {slot for note in notes for slot in note.spoiled}.union(changed)
@@ -162,13 +162,15 @@ class Team:
                 if slot in spoiled:
                     self._drop_buckets(sender)
         for member, offers in agreement:
-            self._findings += [(member, finding) for finding in roster.equalise(member, offers, channel)]
+            self._findings += [
+                (member, finding) for finding in handshake.sync_module_states(member, offers, channel)
+            ]
             if member.slot is None:
                 member.slot = next(self._slots)
         return bool(agreement)
 
     @staticmethod
-    def _drop_buckets(member: Member) -> None:
+    def _drop_buckets(member: ModelState) -> None:
         reduction = member.reduction
         has_lost_gradients = not reduction.is_spoiled and reduction.buckets and reduction.buckets.consumed
         reduction.drop_buckets()
@@ -189,7 +191,7 @@ class Team:
 
     def _foresee(self, slots: Slots, notes: list[Note]) -> None:
         """Which models the next pass will reach, and in which order. A wrong guess only delays buckets."""
-        if len(self._followers) >= _MOST_HISTORIES:
+        if len(self._followers) >= _MAX_HISTORIES:
             self._followers.clear()
         self._followers[self._history] = slots
         self._history = (*self._history, slots)[-_REMEMBERED_PASSES:]
@@ -202,16 +204,16 @@ class Team:
                 _slot(each) for each in members if each and each.terms.settings.comm_hook is None
             )
 
-    def _member_at(self, slot: int) -> Member | None:
+    def _member_at(self, slot: int) -> ModelState | None:
         return next((member for member in self.members if member.slot == slot), None)
 
     def report(self) -> None:
         """Last of all, since a warning may raise."""
         findings, self._findings = self._findings, []
         for member, finding in findings:
-            member.terms.journal.add(finding)
+            member.terms.reporter.add(finding)
 
 
-def _slot(member: Member) -> int:
+def _slot(member: ModelState) -> int:
     assert member.slot is not None
     return member.slot

@@ -10,7 +10,7 @@ from ..comm.channel import Channel
 from ..reporting import Finding
 from ..reporting.wording import listed
 from . import buffers
-from .model_state import Member
+from .model_state import ModelState
 from .param_table import Description, first_difference
 from .rules import LATE_BROADCAST
 
@@ -25,11 +25,15 @@ class Offer(NamedTuple):
     checksums: dict[str, int]
 
 
-Agreement = list[tuple[Member, list[Offer]]]  # with each rank's offer
+Agreement = list[tuple[ModelState, list[Offer]]]  # with each rank's offer
 
 
 def agree(
-    known: Sequence[Member], new: Sequence[Member], needed: Sequence[Member], channel: Channel, occasion: str
+    known: Sequence[ModelState],
+    new: Sequence[ModelState],
+    needed: Sequence[ModelState],
+    channel: Channel,
+    occasion: str,
 ) -> Agreement:
     """Raises on every rank if the models differ."""
     own = [[_offer(member, member in needed) for member in members] for members in (known, new)]
@@ -50,18 +54,18 @@ def agree(
     for member, by_rank in agreement:
         if difference := first_difference([offer.parameters for offer in by_rank], channel.ranks):
             raise RuntimeError(
-                f"ddpfix: the ranks built different {member.terms.journal.model_name} models: {difference}. "
+                f"ddpfix: the ranks built different {member.terms.reporter.model_name} models: {difference}. "
                 "Build and change the model in the same way on every rank. A size that comes from the data, "
                 "such as a vocabulary, has to come from all of it and not from one rank's share."
             )
     return agreement
 
 
-def equalise(member: Member, offers: list[Offer], channel: Channel) -> list[Finding]:
+def sync_module_states(member: ModelState, offers: list[Offer], channel: Channel) -> list[Finding]:
     """Give every rank the first one's new weights."""
-    inventory, settings, root = member.inventory, member.terms.settings, member.root()
+    params, settings, root = member.params, member.terms.settings, member.root()
     unequal = {name for offer in offers for name in offer.unequal} if settings.broadcasts_weights else set()
-    pairs = zip(inventory.names, inventory.parameters, strict=True)
+    pairs = zip(params.names, params.parameters, strict=True)
     tensors: list[torch.Tensor] = [
         each for name, each in pairs if name in unequal and collectives.is_plain(each)
     ]
@@ -69,9 +73,9 @@ def equalise(member: Member, offers: list[Offer], channel: Channel) -> list[Find
     if root is not None and settings.broadcasts_first_buffers and (is_first or unequal):
         named = buffers.named_buffers(root)
         tensors += [named[name] for name in buffers.in_common([offer.buffers for offer in offers])]
-    device = inventory.device if inventory.parameters or not tensors else tensors[0].device
+    device = params.device if params.parameters or not tensors else tensors[0].device
     collectives.broadcast(tensors, 0, member.terms.group, device)
-    member.unequal, member.needs_roster = set(), False
+    member.unequal, member.needs_handshake = set(), False
     used = [
         name
         for name in sorted(unequal)
@@ -84,17 +88,17 @@ def equalise(member: Member, offers: list[Offer], channel: Channel) -> list[Find
     return [LATE_BROADCAST.finding(problem=problem, action=action, parameters=used)]
 
 
-def _offer(member: Member, is_needed: bool) -> Offer:
-    inventory, root = member.inventory, member.root()
-    about = dict(zip(inventory.names, inventory.descriptions, strict=True))
+def _offer(member: ModelState, is_needed: bool) -> Offer:
+    params, root = member.params, member.root()
+    about = dict(zip(params.names, params.descriptions, strict=True))
     used = {
         name: parameter
-        for name, parameter in zip(inventory.names, inventory.parameters, strict=True)
+        for name, parameter in zip(params.names, params.parameters, strict=True)
         if member.is_syncing and name in member.unequal and collectives.is_plain(parameter)
     }
     return Offer(
         is_needed,
-        [about[name] for name in inventory.declared],
+        [about[name] for name in params.declared],
         [] if root is None else buffers.describe(buffers.named_buffers(root)),
         sorted(member.unequal),
         dict(zip(used, collectives.checksums(list(used.values())), strict=True)),

@@ -10,19 +10,19 @@ from torch.distributed.algorithms.join import Join, JoinHook
 from ..comm import collectives
 from ..torch_private.reducer import is_joining, throws_when_one_joins
 from . import buffers
-from .group_state import Team
-from .model_state import Member
+from .group_state import GroupState
+from .model_state import ModelState
 
 
-class Shadow(JoinHook):
+class ModelJoinHook(JoinHook):
     """`Join` counts one round for each exchange, so passes under `no_sync` need no answer."""
 
     def __init__(
         self,
-        member: Member,
+        member: ModelState,
         joinable: nn.Module,
-        team: Team,
-        shadows: "dict[Member, Shadow]",
+        team: GroupState,
+        shadows: "dict[ModelState, ModelJoinHook]",
         *,
         divide_by_initial_world_size: bool = True,
         **settings_of_other_joinables: Any,
@@ -48,7 +48,7 @@ class Shadow(JoinHook):
     def exchange_ended(self, active: list[int]) -> None:
         was_exchanged, self._step_seen = self._member.step != self._step_seen, self._member.step
         if was_exchanged and not self._counts_joined_ranks and len(active) < self.team.group.size():
-            for parameter in self._member.inventory.parameters:
+            for parameter in self._member.params.parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(self.team.group.size() / len(active))
 
@@ -60,7 +60,7 @@ class Shadow(JoinHook):
             return
         # This rank adds nothing, but it gets the average: a sharded optimizer steps on it.
         for member in self.team.members:
-            for parameter in member.inventory.parameters:
+            for parameter in member.params.parameters:
                 parameter.grad = None
         with torch.no_grad():
             active = self.team.exchange([self._member], has_joined=True)
@@ -82,5 +82,5 @@ class Shadow(JoinHook):
         )
         source = [is_last for is_last, _ in answers].index(True)
         shared = [named[name] for name in buffers.in_common([described for _, described in answers])]
-        weights = list(filter(collectives.is_plain, member.inventory.parameters))
-        collectives.broadcast([*weights, *shared], source, self.team.group, member.inventory.device)
+        weights = list(filter(collectives.is_plain, member.params.parameters))
+        collectives.broadcast([*weights, *shared], source, self.team.group, member.params.device)

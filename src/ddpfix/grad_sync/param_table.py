@@ -28,7 +28,7 @@ class Description(NamedTuple):
         return cls(name, tuple(tensor.shape), str(tensor.dtype), tensor.device.type, strides)
 
 
-class Inventory:
+class ParamTable:
     """The parameters at one moment, sorted by name: ranks may register them in different orders."""
 
     def __init__(self, root: nn.Module, taken: Collection[int] = ()) -> None:

@@ -10,36 +10,36 @@ from ..comm import launcher
 from ..torch_private import reducer as private
 from ..utils.compiling import uncompiled
 from .backward import Backward
-from .group_state import Team
-from .join import Shadow
-from .model_state import Member, Terms, owners_within
+from .group_state import GroupState
+from .join import ModelJoinHook
+from .model_state import ModelState, Terms, owners_within
 from .unexchanged import warn_of_unexchanged_step
 
 
-class _Supervisor:
+class ProcessState:
     def __init__(self) -> None:
-        self._teams: dict[Any, Team] = {}  # a team lasts as long as its group, on every rank alike
-        self._shadows: dict[Member, Shadow] = {}
+        self._teams: dict[Any, GroupState] = {}  # a team lasts as long as its group, on every rank alike
+        self._shadows: dict[ModelState, ModelJoinHook] = {}
         self._backward: Backward | None = None
-        self._reached: list[Member] = []
-        self._collectives_before: dict[Team, int] = {}
+        self._reached: list[ModelState] = []
+        self._collectives_before: dict[GroupState, int] = {}
         self._step_hook: Any = None
 
-    def enlist(self, root: nn.Module, terms: Terms) -> Member:
+    def enlist(self, root: nn.Module, terms: Terms) -> ModelState:
         """Local: the other ranks hear of the member when it is first needed."""
         for team in [team for group, team in self._teams.items() if not launcher.is_alive(group)]:
             for member in list(team.members):
                 member.close()
             del self._teams[team.group]
         if terms.group not in self._teams:
-            self._teams[terms.group] = Team(terms.group)
-        member = Member(root, terms, self)
+            self._teams[terms.group] = GroupState(terms.group)
+        member = ModelState(root, terms, self)
         self._teams[terms.group].members.append(member)
         if self._step_hook is None:
             self._step_hook = register_optimizer_step_post_hook(self._optimizer_stepped)
         return member
 
-    def dismiss(self, member: Member) -> None:
+    def dismiss(self, member: ModelState) -> None:
         team = self._teams.get(member.terms.group)
         if team is not None and member in team.members:
             team.members = [each for each in team.members if each is not member]
@@ -53,19 +53,21 @@ class _Supervisor:
         for member in owners_within(root):
             member.close()
 
-    def align(self, member: Member) -> None:
+    def align(self, member: ModelState) -> None:
         self._forget_failed_pass()
-        if member.needs_roster and not member.is_closed:
+        if member.needs_handshake and not member.is_closed:
             self._team_of(member).align(member)
 
-    def shadow(self, member: Member, joinable: nn.Module, **settings: Any) -> Shadow:
+    def shadow(self, member: ModelState, joinable: nn.Module, **settings: Any) -> ModelJoinHook:
         """The member's hook for `Join`."""
         member.refresh()
         self.align(member)
-        self._shadows[member] = Shadow(member, joinable, self._team_of(member), self._shadows, **settings)
+        self._shadows[member] = ModelJoinHook(
+            member, joinable, self._team_of(member), self._shadows, **settings
+        )
         return self._shadows[member]
 
-    def call_began(self, member: Member) -> None:
+    def call_began(self, member: ModelState) -> None:
         self._forget_failed_pass()
         shadows = self._active_shadows(self._team_of(member)) if self._shadows else []
         for shadow in shadows:
@@ -74,7 +76,7 @@ class _Supervisor:
         if not shadows and (member.unequal or member.slot is None):
             self.align(member)
 
-    def gradient_came(self, member: Member, through_output: bool) -> None:
+    def gradient_came(self, member: ModelState, through_output: bool) -> None:
         self._forget_failed_pass(keeping=None if through_output else member)
         if member not in self._reached:
             self._begin(member, through_output)
@@ -82,12 +84,12 @@ class _Supervisor:
             # Across groups there is no common order, so there the buckets wait for the end.
             self._team_of(member).send_complete_buckets()
 
-    def first_gradient_came(self, member: Member, parameter: torch.Tensor) -> None:
+    def first_gradient_came(self, member: ModelState, parameter: torch.Tensor) -> None:
         """For a member that was enlisted in the middle of a pass, too late for its hooks to see this one."""
         self.gradient_came(member, through_output=True)
         member.count_arrival(parameter)
 
-    def _begin(self, member: Member, through_output: bool) -> None:
+    def _begin(self, member: ModelState, through_output: bool) -> None:
         if not launcher.is_alive(member.terms.group):
             member.close()
             return
@@ -95,7 +97,7 @@ class _Supervisor:
             self._backward = Backward(self._backward_ended)
         self._reached.append(member)
         if not through_output:
-            member.reduction.arrivals.forget_earlier_passes()
+            member.reduction.ready.forget_earlier_passes()
         member.begin_pass()
         team = self._team_of(member)
         if member.is_syncing and team not in self._collectives_before:
@@ -114,7 +116,7 @@ class _Supervisor:
         for team in teams:
             team.report()
 
-    def _exchange(self, team: Team) -> None:
+    def _exchange(self, team: GroupState) -> None:
         members = [member for member in self._reached if member.is_syncing and member in team.members]
         if not members:
             return
@@ -131,27 +133,27 @@ class _Supervisor:
         for shadow in self._active_shadows(team):
             shadow.exchange_ended(active)
 
-    def _forget_failed_pass(self, keeping: Member | None = None) -> None:
+    def _forget_failed_pass(self, keeping: ModelState | None = None) -> None:
         if self._backward is not None and not self._backward.goes_on():
             self._end_pass(keeping)
             for member in self._members():  # it got further on some ranks than on others
                 member.sync.forget_forwards()
 
-    def _end_pass(self, keeping: Member | None = None) -> None:
+    def _end_pass(self, keeping: ModelState | None = None) -> None:
         """`keeping`: the member whose newest gradient belongs to the next pass."""
         reached, self._reached, self._backward, self._collectives_before = self._reached, [], None, {}
         for member in reached:
-            newest = member.reduction.arrivals.log[-1:] if member is keeping else []
+            newest = member.reduction.ready.log[-1:] if member is keeping else []
             member.end_pass()
-            member.reduction.arrivals.log += newest
+            member.reduction.ready.log += newest
 
-    def _team_of(self, member: Member) -> Team:
+    def _team_of(self, member: ModelState) -> GroupState:
         return self._teams[member.terms.group]
 
-    def _members(self) -> list[Member]:
+    def _members(self) -> list[ModelState]:
         return [member for team in self._teams.values() for member in team.members]
 
-    def _active_shadows(self, team: Team) -> list[Shadow]:
+    def _active_shadows(self, team: GroupState) -> list[ModelJoinHook]:
         return [shadow for shadow in self._shadows.values() if shadow.team is team and shadow.is_active]
 
     @uncompiled
@@ -161,4 +163,4 @@ class _Supervisor:
                 warn_of_unexchanged_step(member, optimizer)
 
 
-supervisor = _Supervisor()
+supervisor = ProcessState()

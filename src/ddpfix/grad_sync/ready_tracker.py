@@ -9,21 +9,21 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from ..torch_private import reducer as private
-from ..utils.hooks import Tripwires
+from ..utils.hooks import HookSet
 
 NEVER = sys.maxsize
 
 
-class Arrivals:
+class ReadyTracker:
     """The hooks only append to a list. `ring` is called when it reaches `alarm`, and in each new pass."""
 
-    def __init__(self, ring: Callable[[], None]) -> None:
+    def __init__(self, on_ready: Callable[[], None]) -> None:
         self.log: list[int] = []  # indices of parameters
-        self.alarm = NEVER
+        self.notify_at = NEVER
         self._task = private.NO_BACKWARD
         self._task_starts: list[tuple[int, int]] = []  # (position in the log, task)
-        self._ring = ring
-        self._hooks = Tripwires()
+        self._on_ready = on_ready
+        self._hooks = HookSet()
 
     def listen_to(self, parameters: Sequence[torch.Tensor]) -> None:
         self._hooks.remove()
@@ -34,7 +34,7 @@ class Arrivals:
     def clear(self) -> None:
         self.log.clear()
         self._task_starts.clear()
-        self._task, self.alarm = private.NO_BACKWARD, NEVER
+        self._task, self.notify_at = private.NO_BACKWARD, NEVER
 
     def forget_earlier_passes(self) -> None:
         """From `ring`: keep only the gradient that has just arrived."""
@@ -58,9 +58,9 @@ class Arrivals:
             if task_id() != self._task:
                 self._task = task_id()
                 self._task_starts.append((len(log) - 1, self._task))
-                self._ring()
-            elif len(log) >= self.alarm:
-                self._ring()
+                self._on_ready()
+            elif len(log) >= self.notify_at:
+                self._on_ready()
 
         return arrived
 

@@ -12,7 +12,7 @@ from ..torch_private.reducer import gradient_hook_count
 from .audit import FIRST_STEPS, is_audited
 from .buckets import Buckets, make_buckets
 from .keywords import Settings
-from .ready_tracker import NEVER, Arrivals, Forecast
+from .ready_tracker import NEVER, Forecast, ReadyTracker
 
 # The state of one gradient. Between ranks, the highest wins.
 ABSENT, SPARSE, DENSE, LATE = range(4)
@@ -31,9 +31,9 @@ class _Routes(NamedTuple):
 
 
 class Reduction:
-    def __init__(self, group: Any, settings: Settings, ring: Callable[[], None]) -> None:
+    def __init__(self, group: Any, settings: Settings, on_ready: Callable[[], None]) -> None:
         self._group, self._settings = group, settings
-        self.arrivals = Arrivals(ring)
+        self.ready = ReadyTracker(on_ready)
         self.buckets: Buckets | None = None
         self.is_spoiled = False  # the buckets cannot be used again, though some may be in flight
         self._routes: _Routes | None = None
@@ -44,7 +44,7 @@ class Reduction:
     def listen_to(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = parameters
         self._forecast = Forecast()
-        self.arrivals.listen_to(parameters)
+        self.ready.listen_to(parameters)
         self.spoil()
 
     def spoil(self) -> None:
@@ -64,7 +64,7 @@ class Reduction:
             self._forecast.guess_skipped(self._parameters, self.buckets.planned)
 
     def end(self) -> None:
-        self.arrivals.clear()
+        self.ready.clear()
         self._forecast.begin()
         if self.is_in_flight:  # the pass raised
             self.spoil()
@@ -73,17 +73,17 @@ class Reduction:
         self._forecast.learn(counts, (index for index in range(len(self._parameters)) if index not in counts))
 
     def send_complete_buckets(self) -> None:
-        log, buckets = self.arrivals.log, self.buckets
+        log, buckets = self.ready.log, self.buckets
         # The newest gradient is not final if a hook of the user's comes after ours.
         settled = len(log) - (bool(log) and gradient_hook_count(self._parameters[log[-1]]) > 1)
         while buckets is not None and buckets.can_send_early:
             contents = buckets.contents[buckets.sent]
             if missing := self._forecast.missing_from(contents, log, settled):
-                self.arrivals.alarm = settled + missing
+                self.ready.notify_at = settled + missing
                 return
             buckets.send_next()
             self._forecast.sent(contents)
-        self.arrivals.alarm = NEVER
+        self.ready.notify_at = NEVER
 
     def catch_up(self, is_spoiled: bool) -> None:
         """Some rank has sent buckets, and only the last may be left unsent."""
@@ -101,7 +101,7 @@ class Reduction:
         if self.buckets is not None and not self.is_spoiled:
             for index in self.buckets.consumed:
                 states[index] = DENSE
-            for index in self._forecast.late(self.buckets.contents, self.arrivals.log):
+            for index in self._forecast.late(self.buckets.contents, self.ready.log):
                 states[index] = LATE
         return bytes(states)
 
@@ -171,7 +171,7 @@ class Reduction:
         # A comm hook should see every gradient, and may keep state for each bucket, so it gets one layout.
         spare = [index for index, each in enumerate(self._parameters) if hook and each.requires_grad]
         orders = channel.gather(
-            (self.arrivals.log, [index for index in spare if index not in sparse]), _OCCASION
+            (self.ready.log, [index for index in spare if index not in sparse]), _OCCASION
         )
         when = _fractions(self.buckets.order if self.buckets else [])
         arrived: dict[int, float] = {}

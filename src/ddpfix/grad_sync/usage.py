@@ -11,12 +11,12 @@ from torch.autograd.graph import get_gradient_edge
 
 from ..reporting import Location, calling_line
 from ..torch_private.reducer import is_in_backward
-from ..utils.hooks import Tripwires
+from ..utils.hooks import HookSet
 from ..utils.trees import tensors_in
 from .first_uses import FirstUses
-from .param_table import Inventory
+from .param_table import ParamTable
 
-_MOST_STUDIED_CALLS = 8  # a recurrent cell may be called a thousand times on one growing graph
+_MAX_STUDIED_CALLS = 8  # a recurrent cell may be called a thousand times on one growing graph
 _CONTAINERS, _DATACLASS, _OBJECT = range(3)  # DDP sees ever less of such a result
 
 
@@ -40,8 +40,8 @@ class Usage(NamedTuple):
 class Observer:
     """Follows the calls between two backward passes. Graphs are searched only when asked to `study`."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
+    def __init__(self, params: ParamTable) -> None:
+        self._params = params
         self._trainable = self._trainable_names()
         self._accumulators: dict[str, Any] | None = None  # the nodes that stock DDP would listen to
         self._changed: set[str] = set()
@@ -49,15 +49,15 @@ class Observer:
         self._nested_line: Location | None = None
         self._bypass_line: Location | None = None
         self._first_uses = FirstUses()
-        self._layer_hooks = Tripwires()
+        self._layer_hooks = HookSet()
         self._reached: list[tuple[frozenset[int], Location | None]] = []  # by each call, with its line
         self._shape_of_result = _CONTAINERS
         self.accumulates = False
         self.end_pass()
 
-    def follow(self, inventory: Inventory) -> None:
+    def follow(self, params: ParamTable) -> None:
         """The parameters have changed."""
-        self._inventory = inventory
+        self._params = params
         self._reached = []
         self._notice_changes()
 
@@ -88,14 +88,14 @@ class Observer:
 
     def call_ended(self, result: Any, study: bool) -> None:
         self._layer_hooks.remove()
-        if not study or self._calls > _MOST_STUDIED_CALLS:
+        if not study or self._calls > _MAX_STUDIED_CALLS:
             self._reached = []
             return
         leaves, self._shape_of_result = _leaves_behind(tensors_in(result)), _shape_of(result)
-        parameters = self._inventory.parameters
+        parameters = self._params.parameters
         reached = frozenset(index for index, parameter in enumerate(parameters) if id(parameter) in leaves)
         self._reached.append((reached, calling_line()))
-        for index, (name, parameter) in enumerate(zip(self._inventory.names, parameters, strict=True)):
+        for index, (name, parameter) in enumerate(zip(self._params.names, parameters, strict=True)):
             if index not in reached and parameter.requires_grad and name not in self._first_uses.lines:
                 self._first_uses.watch(name, parameter)
 
@@ -107,7 +107,7 @@ class Observer:
         self._take_baseline()
         if study:
             self._notice_changes()
-        names = self._inventory.names
+        names = self._params.names
         self._nested.update(names[index] for index in nested)
         is_bypassed = self._is_bypassed or not self._calls
         if is_bypassed:
@@ -138,14 +138,14 @@ class Observer:
 
     def _line_that_uses(self, index: int) -> Location | None:
         earlier_call = next((line for reached, line in self._reached if index in reached), None)
-        return self._first_uses.lines.get(self._inventory.names[index], earlier_call)
+        return self._first_uses.lines.get(self._params.names[index], earlier_call)
 
     def _trainable_names(self) -> set[str]:
-        pairs = zip(self._inventory.names, self._inventory.parameters, strict=True)
+        pairs = zip(self._params.names, self._params.parameters, strict=True)
         return {name for name, parameter in pairs if parameter.requires_grad}
 
     def _current_accumulators(self) -> dict[str, Any]:
-        pairs = zip(self._inventory.names, self._inventory.parameters, strict=True)
+        pairs = zip(self._params.names, self._params.parameters, strict=True)
         with torch.enable_grad():
             return {
                 name: get_gradient_edge(parameter).node
@@ -155,7 +155,7 @@ class Observer:
 
     def _take_baseline(self) -> None:
         # Lazy layers are not yet there to be listened to, and DDP asks for a dry run first.
-        if self._accumulators is None and not self._inventory.lazy:
+        if self._accumulators is None and not self._params.lazy:
             self._accumulators = self._current_accumulators()
             self._trainable |= self._accumulators.keys()
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..reporting.locations import is_installed, is_plumbing
+from ..reporting.locations import is_installed, is_torch_or_stdlib
 from ..torch_private.modules import (
     FORWARD_HOOK_TABLES,
     RNN_CACHES,
@@ -20,8 +20,8 @@ from ..utils.trees import ATOMS, attributes_of
 from .bytecode import decoded, names_in
 from .kinds import PLAIN_VALUES, Kind, kind_of
 
-MOST_ITEMS = 2000
-_MOST_CONSTANTS = 64
+MAX_ITEMS = 2000
+_MAX_CONSTANTS = 64
 # What every module has. Children and forward hooks are listed apart, and torch replicates tensors.
 _MODULE_TABLES = frozenset(vars(nn.Module())) | RNN_CACHES
 
@@ -35,11 +35,11 @@ def edges_of(value: Any, kind: Kind, is_registered: bool = False) -> Edges:
     if kind is Kind.MODULE:
         return _module_edges(value, is_registered)
     pairs: list[tuple[Key, Any]] = []
-    if kind is Kind.DICT and len(value) <= MOST_ITEMS:
+    if kind is Kind.DICT and len(value) <= MAX_ITEMS:
         # By position, since a key may be a tensor, which has no plain `==`.
         pairs += _items(dict.values(value))
         pairs += [(("key", index), key) for index, key in enumerate(dict.keys(value))]
-    elif kind in (Kind.LIST, Kind.TUPLE, Kind.SET) and len(value) <= MOST_ITEMS:
+    elif kind in (Kind.LIST, Kind.TUPLE, Kind.SET) and len(value) <= MAX_ITEMS:
         pairs += _items(value)
     elif kind is Kind.OBJECT:
         pairs += [(("attribute", name), part) for name, part in attributes_of(value).items()]
@@ -81,9 +81,9 @@ def _module_edges(module: nn.Module, is_registered: bool) -> Edges:
 
 def _items(values: Iterable[Any]) -> list[tuple[Key, Any]]:
     items = [(("item", index), part) for index, part in enumerate(values)]
-    if len(items) > _MOST_CONSTANTS and all(_is_plain_row(part) for _, part in items[:: len(items) // 8]):
+    if len(items) > _MAX_CONSTANTS and all(_is_plain_row(part) for _, part in items[:: len(items) // 8]):
         return []
-    if sum(type(part) is torch.Tensor for _, part in items) > _MOST_CONSTANTS:  # a log, not worth moving
+    if sum(type(part) is torch.Tensor for _, part in items) > _MAX_CONSTANTS:  # a log, not worth moving
         return [(key, part) for key, part in items if type(part) is not torch.Tensor]
     return items
 
@@ -96,7 +96,7 @@ def _function_edges(function: FunctionType) -> list[tuple[Key, Any]]:
     code, space = function.__code__, function.__globals__
     cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
     pairs: list[tuple[Key, Any]] = [(("cell", name), cell) for name, cell in cells if name != "__class__"]
-    if is_plumbing(code.co_filename):
+    if is_torch_or_stdlib(code.co_filename):
         return pairs
     pairs += [(("default", index), part) for index, part in enumerate(function.__defaults__ or ())]
     pairs += [(("keyword", name), part) for name, part in (function.__kwdefaults__ or {}).items()]

@@ -10,15 +10,15 @@ from typing import Any
 from torch import nn
 
 from ..reporting import Location
-from ..reporting.locations import is_plumbing
+from ..reporting.locations import is_torch_or_stdlib
 from ..torch_private.modules import FORWARD_HOOK_TABLES, buffers_of, parameters_of
 from .bytecode import decoded, names_in
-from .edges import MOST_ITEMS, Key, computes, edges_of
+from .edges import MAX_ITEMS, Key, computes, edges_of
 from .kinds import Kind, is_library_class, is_users, kind_of
-from .reach import Member, Reach, Reached, layers_of
+from .reach import ClassMember, Reach, Reached, layers_of
 
-_MOST_DEPTH = 50
-_MOST_OBJECTS = 20_000  # beside a few for each module
+_MAX_DEPTH = 50
+_MAX_OBJECTS = 20_000  # beside a few for each module
 CLASS_KEY: Key = ("class", None)
 _SIZED = (Kind.DICT, Kind.LIST, Kind.SET, Kind.TUPLE)
 
@@ -37,7 +37,7 @@ class Node:
     edges: dict[Key, int] = field(default_factory=dict)
 
 
-class Survey:
+class ModelGraph:
     def __init__(self, model: nn.Module, entry: str = "forward") -> None:
         self.model = model
         self.objects: list[Any] = []
@@ -53,7 +53,7 @@ class Survey:
                 self._add(module, Kind.MODULE, -1, ("child", path))
             for name, tensor in chain(parameters_of(module).items(), buffers_of(module).items()):
                 self.tensor_paths.setdefault(id(tensor), f"{path}.{name}".lstrip("."))
-        self._most_objects = _MOST_OBJECTS + 10 * len(self.nodes)
+        self._most_objects = _MAX_OBJECTS + 10 * len(self.nodes)
         self._walk()
 
     @property
@@ -94,12 +94,12 @@ class Survey:
         if node.kind is Kind.CLASS:
             instance = self.objects[node.parent] if node.key == CLASS_KEY else None
             return self._reach.add_class(value, instance, node.module)
-        if node.kind in _SIZED and len(value) > MOST_ITEMS:
-            return self._stop(index, f"holds more than {MOST_ITEMS:,} items")
-        if node.depth >= _MOST_DEPTH:
-            return self._stop(index, f"is nested more than {_MOST_DEPTH} deep")
+        if node.kind in _SIZED and len(value) > MAX_ITEMS:
+            return self._stop(index, f"holds more than {MAX_ITEMS:,} items")
+        if node.depth >= _MAX_DEPTH:
+            return self._stop(index, f"is nested more than {_MAX_DEPTH} deep")
         if not node.is_registered and len(self.nodes) > self._most_objects:
-            return self._stop(index, f"leads to more than {_MOST_OBJECTS:,} objects")
+            return self._stop(index, f"leads to more than {_MAX_OBJECTS:,} objects")
         node.is_expanded = True
         for key, part in edges_of(value, node.kind, node.is_registered).items():
             node.edges[key] = self._add(part, kind_of(part) or Kind.OBJECT, index, key)
@@ -112,7 +112,7 @@ class Survey:
         holder = self.objects[node.parent]
         return holder.__self__ if self.nodes[node.parent].kind is Kind.METHOD else None
 
-    def _add_member(self, member: Member) -> None:
+    def _add_member(self, member: ClassMember) -> None:
         value = vars(member.owner)[member.name]
         layers = layers_of(value)
         for function in layers:
@@ -127,7 +127,7 @@ class Survey:
         self.nodes[index].edges[key] = self._add(value, kind, index, key)
 
     @staticmethod
-    def _is_open(member: Member, layers: list[Any]) -> bool:
+    def _is_open(member: ClassMember, layers: list[Any]) -> bool:
         if not layers:
             return not is_library_class(member.owner)
         return any(is_users(function) or _holds_what_computes(function) for function in layers)
@@ -187,7 +187,7 @@ class Survey:
         near = [reached for reached in self.code if name in names_in(reached.function.__code__)]
         near.sort(key=lambda reached: reached.module != module)
         for function in [within] if within else (reached.function for reached in near):
-            if not is_plumbing(function.__code__.co_filename):
+            if not is_torch_or_stdlib(function.__code__.co_filename):
                 for load in decoded(function.__code__).loads:
                     if name in load.chain:
                         return load.location

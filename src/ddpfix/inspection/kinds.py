@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..reporting.locations import is_installed, is_plumbing
+from ..reporting.locations import is_installed, is_torch_or_stdlib
 from ..utils.trees import ATOMS, HEAP_TYPE, is_plain_class
 
 GPU_NAME = re.compile(r"cuda:\d+")
@@ -110,7 +110,7 @@ def _classify(kind: type) -> Kind | None:
         home = str(base.__module__)
         if f"{home}.{base.__name__}" in _STANDARD_RECORDS:
             return Kind.OBJECT
-        is_standard = home.partition(".")[0] in sys.stdlib_module_names and is_plumbing_class(base)
+        is_standard = home.partition(".")[0] in sys.stdlib_module_names and is_torch_or_stdlib_class(base)
         if home.startswith(_NOT_HELPERS) or (is_standard and home not in _STANDARD_MIXINS):
             return None
     return Kind.OBJECT if is_plain_class(kind) else None
@@ -120,16 +120,16 @@ def _file_of(kind: type) -> str:
     return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
 
 
-def is_plumbing_class(kind: type) -> bool:
+def is_torch_or_stdlib_class(kind: type) -> bool:
     """Whether the class is torch's, Python's or ours."""
     is_built_in = kind.__module__ != "builtins" and kind.__module__ in sys.builtin_module_names
-    return not kind.__flags__ & HEAP_TYPE or is_built_in or is_plumbing(_file_of(kind))
+    return not kind.__flags__ & HEAP_TYPE or is_built_in or is_torch_or_stdlib(_file_of(kind))
 
 
 def is_library_class(kind: type) -> bool:
-    return is_plumbing_class(kind) or is_installed(_file_of(kind))
+    return is_torch_or_stdlib_class(kind) or is_installed(_file_of(kind))
 
 
 def is_users(function: FunctionType) -> bool:
     file = function.__code__.co_filename
-    return not is_plumbing(file) and not is_installed(file)
+    return not is_torch_or_stdlib(file) and not is_installed(file)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..reporting.locations import is_installed, is_plumbing
+from ..reporting.locations import is_installed, is_torch_or_stdlib
 from ..torch_private.modules import children_of
 from ..utils.trees import attributes_of
 from .bytecode import decoded, names_in, strings_in
 from .edges import contents_of
-from .kinds import Kind, is_library_class, is_plumbing_class, is_users, kind_of
+from .kinds import Kind, is_library_class, is_torch_or_stdlib_class, is_users, kind_of
 
 # `x.dtype` and `x.to` must not make the model's own `dtype` and `to` reachable.
 _AMBIGUOUS = frozenset(name for kind in (torch.Tensor, nn.Module, dict, list, set, str) for name in dir(kind))
@@ -29,7 +29,7 @@ class Reached(NamedTuple):
     instance: Any  # its first argument, where that is known
 
 
-class Member(NamedTuple):
+class ClassMember(NamedTuple):
     """An attribute of a class, seen through one instance."""
 
     instance: Any
@@ -42,24 +42,24 @@ class Reach:
     def __init__(self, entry: str) -> None:
         self.names: set[str] = set()
         self.code: list[Reached] = []
-        self.members: list[Member] = []  # newly reached: the survey takes them from here
+        self.members: list[ClassMember] = []  # newly reached: the survey takes them from here
         self._entries = _IMPLICIT | {"forward", entry}
         self._seen: set[int] = set()
-        self._waiting: dict[str, list[Member]] = defaultdict(list)
-        self._ambiguous: list[Member] = []
+        self._waiting: dict[str, list[ClassMember]] = defaultdict(list)
+        self._ambiguous: list[ClassMember] = []
         self._mention({"forward", entry})
 
     def add_class(self, kind: type, instance: Any, module: str) -> None:
         is_module = isinstance(instance, nn.Module)
         for owner in kind.__mro__:
-            if is_plumbing_class(owner):
+            if is_torch_or_stdlib_class(owner):
                 forward = vars(owner).get("forward")
                 if type(forward) is FunctionType:  # it may call a method that a subclass overrides
                     self._mention(names_in(forward.__code__))
                 continue
             is_library = is_library_class(owner)
             for name, value in vars(owner).items():
-                member = Member(instance, module, owner, name)
+                member = ClassMember(instance, module, owner, name)
                 if name in self._entries and (not is_library or name in ("__call__", "forward")):
                     self.members.append(member)
                 elif name.startswith("__") or (is_library and not is_module):
@@ -74,7 +74,7 @@ class Reach:
 
     def add_function(self, function: FunctionType, module: str, instance: Any = None, depth: int = 0) -> None:
         code = function.__code__
-        if id(function) in self._seen or is_plumbing(code.co_filename):
+        if id(function) in self._seen or is_torch_or_stdlib(code.co_filename):
             return
         self._seen.add(id(function))
         self.code.append(Reached(function, module, instance))
@@ -129,7 +129,7 @@ def _helpers_of(function: FunctionType) -> Iterator[FunctionType]:
             yield from layers_of(value)
         elif type(value) is ModuleType:
             file = vars(value).get("__file__")
-            if file and not is_plumbing(file) and not is_installed(file):
+            if file and not is_torch_or_stdlib(file) and not is_installed(file):
                 yield from (
                     part for key in sorted(names) if type(part := vars(value).get(key)) is FunctionType
                 )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..reporting import Journal, Location, Rule
+from ..reporting import Location, Reporter, Rule
 from ..reporting.locations import stack
 from ..utils.trees import tensors_in
 
@@ -26,8 +26,8 @@ _READ_THE_VALUE = frozenset({"item", "tolist", "numpy", "__array__", "__float__"
 class LossScaleWatch:
     """Watches one training call for a loss that Trainer scales wrongly. Its arithmetic stays its own."""
 
-    def __init__(self, journal: Journal, skip: frozenset[str]) -> None:
-        self._journal = journal
+    def __init__(self, reporter: Reporter, skip: frozenset[str]) -> None:
+        self._reporter = reporter
         self._is_done = TRAINER_SCALES_LOSS.name in skip
         self._scaling: tuple[int, Location] | None = None
 
@@ -48,7 +48,7 @@ class LossScaleWatch:
         if not count.is_used:
             factor, line = scaling
             action = f"left as it is, so the gradients are {factor} times those of one device."
-            self._journal.add(TRAINER_SCALES_LOSS.finding("", line, action=action))
+            self._reporter.add(TRAINER_SCALES_LOSS.finding("", line, action=action))
         return result
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from ..inspection.edges import Key
-from ..inspection.graph import Survey
+from ..inspection.graph import ModelGraph
 from ..inspection.kinds import Kind
 from ..replicas.replica import Replica
 from ..reporting import Finding, Location, Rule
@@ -32,13 +32,13 @@ _ROUTES = {
 }
 
 
-def detect(survey: Survey) -> Iterator[Finding]:
-    for index, node in enumerate(survey.nodes):
+def detect(graph: ModelGraph) -> Iterator[Finding]:
+    for index, node in enumerate(graph.nodes):
         for key, child in node.edges.items():
-            if survey.nodes[child].is_registered and key[0] != "child":
-                keys = [*(survey.nodes[step].key for step in survey.ancestry(index)), key]
-                if all(map(survey.is_used, keys)) and not _is_torchs_own(survey.objects[index]):
-                    yield _captured(survey, index, child, keys)
+            if graph.nodes[child].is_registered and key[0] != "child":
+                keys = [*(graph.nodes[step].key for step in graph.ancestry(index)), key]
+                if all(map(graph.is_used, keys)) and not _is_torchs_own(graph.objects[index]):
+                    yield _captured(graph, index, child, keys)
 
 
 def _is_torchs_own(holder: object) -> bool:
@@ -47,9 +47,9 @@ def _is_torchs_own(holder: object) -> bool:
     return code is not None and code.co_filename == nn.modules.lazy.__file__
 
 
-def _captured(survey: Survey, index: int, child: int, keys: list[Key]) -> Finding:
-    node = survey.nodes[index]
-    path = survey.tensor_paths.get(id(survey.objects[child]), survey.nodes[child].module)
+def _captured(graph: ModelGraph, index: int, child: int, keys: list[Key]) -> Finding:
+    node = graph.nodes[index]
+    path = graph.tensor_paths.get(id(graph.objects[child]), graph.nodes[child].module)
     if any(name in FORWARD_HOOK_TABLES for _, name in keys):
         route = "a hook"
     elif node.kind is Kind.FUNCTION:
@@ -65,7 +65,7 @@ def _captured(survey: Survey, index: int, child: int, keys: list[Key]) -> Findin
         fix = f"pass {path or 'what it needs'} as an argument, or register it on this module"
     return RULE.finding(
         node.module,
-        survey.line_using(index, keys[-1]),
+        graph.line_using(index, keys[-1]),
         problem=f"Through {route}, each replica would use the original {path or 'model'} on the first GPU.",
         action=_ACTION,
         fix=fix,

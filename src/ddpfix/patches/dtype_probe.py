@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..inspection.bytecode import decoded, names_in
-from ..inspection.graph import Survey
+from ..inspection.graph import ModelGraph
 from ..replicas.replica import Replica
 from ..reporting import Finding, Location, Rule
 from ..torch_private.modules import FORMER_PARAMETERS, IS_REPLICA, is_lazy, mark_as_parameter, parameters_of
@@ -24,13 +24,13 @@ RULE = Rule(
 _PROBES = frozenset({"parameters", "named_parameters"})
 
 
-def detect(survey: Survey) -> Iterator[Finding]:
-    for reached in survey.code:
+def detect(graph: ModelGraph) -> Iterator[Finding]:
+    for reached in graph.code:
         code = reached.function.__code__
         if not _PROBES.isdisjoint(names_in(code)) and not expects_replicas(code):
             for chain, location, is_called in decoded(code).loads:
                 if is_called and chain[-1] in _PROBES:
-                    yield finding(survey.model, reached.module, location)
+                    yield finding(graph.model, reached.module, location)
 
 
 def expects_replicas(code: CodeType) -> bool:

@@ -7,10 +7,10 @@ from itertools import chain
 from torch import nn
 
 from ..inspection.bytecode import decoded
-from ..inspection.graph import Survey
+from ..inspection.graph import ModelGraph
 from ..inspection.kinds import is_users
 from ..replicas.replica import Replica
-from ..replicas.writes import Watched
+from ..replicas.writes import TrackedTensor
 from ..reporting import Finding, Location, Rule
 from ..torch_private.modules import (
     FORWARD_HOOK_TABLES,
@@ -32,8 +32,8 @@ RULE = Rule(
 )
 
 
-def detect(survey: Survey) -> Iterator[Finding]:
-    for function, module, instance in survey.code:
+def detect(graph: ModelGraph) -> Iterator[Finding]:
+    for function, module, instance in graph.code:
         code = function.__code__
         if isinstance(instance, nn.Module) and code.co_argcount and is_users(function):
             for statement in decoded(code).statements:
@@ -74,7 +74,7 @@ def repair(replica: Replica) -> None:
     replica.watch.add_tensors(watched)
 
 
-def _watched(replica: Replica) -> Iterator[Watched]:
+def _watched(replica: Replica) -> Iterator[TrackedTensor]:
     seen, written, suspected = set(), replica.written, replica.plan.compared_names
     for path, original, _ in replica.modules:
         # The first replica's statistics are the model's, as under stock DataParallel.
@@ -92,7 +92,7 @@ def _watched(replica: Replica) -> Iterator[Watched]:
             label = f"{path}.{name}" if path else name
             is_compared = written is None or label in written or name in suspected
             baseline = replica.baselines.get(key, tensor) if is_compared else None
-            yield Watched(label, tensor, replica.copies[key], baseline, is_repacked)
+            yield TrackedTensor(label, tensor, replica.copies[key], baseline, is_repacked)
 
 
 def watch_modules(replica: Replica) -> None:

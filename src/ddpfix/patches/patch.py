@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from ..inspection.graph import Survey
+from ..inspection.graph import ModelGraph
 from ..replicas.replica import Replica
 from ..reporting import Finding, Rule
 
@@ -11,5 +11,5 @@ from ..reporting import Finding, Rule
 @dataclass(frozen=True)
 class Patch:
     rule: Rule
-    detect: Callable[[Survey], Iterable[Finding]]  # changes nothing
+    detect: Callable[[ModelGraph], Iterable[Finding]]  # changes nothing
     repair: Callable[[Replica], None]  # changes the replica alone, so it needs no undo

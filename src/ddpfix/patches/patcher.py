@@ -9,24 +9,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..device_guard.policy import Sentry
-from ..inspection.graph import Survey
-from ..replicas.classes import Shadows
-from ..replicas.plan import Plan
+from ..device_guard.policy import GuardPolicy
+from ..inspection.graph import ModelGraph
+from ..replicas.classes import ReplicaClasses
+from ..replicas.plan import CopyPlan
 from ..replicas.rebinding import Rebinding
 from ..replicas.replica import Replica
 from ..replicas.tensor_copies import TensorCopies
-from ..reporting import Journal
+from ..reporting import Reporter
 from . import PATCHES, lost_state
 
 
 class Patcher:
-    def __init__(self, journal: Journal, skip: Collection[str]) -> None:
-        self._journal, self._skip = journal, skip
+    def __init__(self, reporter: Reporter, skip: Collection[str]) -> None:
+        self._reporter, self._skip = reporter, skip
         self._patches = [patch for patch in PATCHES if patch.rule.name not in skip]
-        self._copies, self._shadows = TensorCopies(), Shadows()
-        self._plan: Plan | None = None
-        self.sentry = Sentry(journal, skip, self._copies)
+        self._copies, self._shadows = TensorCopies(), ReplicaClasses()
+        self._plan: CopyPlan | None = None
+        self.sentry = GuardPolicy(reporter, skip, self._copies)
 
     @property
     def keeps_state(self) -> bool:
@@ -37,28 +37,28 @@ class Patcher:
         return len(self._patches) == len(PATCHES)
 
     def inspect(self, model: nn.Module) -> None:
-        survey = Survey(model)
+        graph = ModelGraph(model)
         for patch in self._patches:
-            for finding in patch.detect(survey):
-                self._journal.add(finding)
-        for limit in survey.limits:
-            self._journal.note(f"{limit} What lies beyond is repaired only as a call meets it.")
+            for finding in patch.detect(graph):
+                self._reporter.add(finding)
+        for limit in graph.limits:
+            self._reporter.note(f"{limit} What lies beyond is repaired only as a call meets it.")
 
-    def locate(self, model: nn.Module) -> tuple[Plan, list[Any]]:
+    def locate(self, model: nn.Module) -> tuple[CopyPlan, list[Any]]:
         """The plan for the model as it is now, and the objects at its nodes."""
         if self._plan is not None and (objects := self._plan.locate(model)) is not None:
             return self._plan, objects
-        survey, stale = Survey(model), self._plan
-        self._plan = Plan(survey)
+        graph, stale = ModelGraph(model), self._plan
+        self._plan = CopyPlan(graph)
         if stale is None or stale.signature != self._plan.signature:
-            self.sentry.look_for_strays(survey, "forward", is_replicated=True)
-        return self._plan, survey.objects
+            self.sentry.look_for_strays(graph, "forward", is_replicated=True)
+        return self._plan, graph.objects
 
     def replica(
         self,
         root: nn.Module,
         device: torch.device,
-        located: tuple[Plan, list[Any]],
+        located: tuple[CopyPlan, list[Any]],
         *,
         slot: int | None,
         written: Container[str] | None = (),
@@ -87,17 +87,17 @@ class Patcher:
     def note_write(self, path: str, model: nn.Module) -> None:
         """Report a write to the model that the bytecode did not show."""
         if self.sentry.is_new(path) and not path.startswith("argument "):
-            survey = Survey(model)
+            graph = ModelGraph(model)
             module = max((name for name, _ in model.named_modules() if path.startswith(name)), key=len)
             names = re.findall(r"[A-Za-z_]\w*", path.removeprefix(module))
-            loads = (survey.line_loading(name, module) for name in names)
-            line = survey.line_storing(names[-1] if names else "") or next(filter(None, loads), None)
-            self._journal.add(lost_state.finding(module, path, line))
+            loads = (graph.line_loading(name, module) for name in names)
+            line = graph.line_storing(names[-1] if names else "") or next(filter(None, loads), None)
+            self._reporter.add(lost_state.finding(module, path, line))
 
     def close(self) -> None:
         self.sentry.close()
         self._copies.clear()
-        self._plan, self._shadows = None, Shadows()
+        self._plan, self._shadows = None, ReplicaClasses()
 
     def _own_copy(self, slot: int | None, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         if slot is None:

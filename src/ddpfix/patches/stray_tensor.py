@@ -11,11 +11,11 @@ import torch
 from torch import nn
 
 from ..inspection.bytecode import Statement, decoded, names_in, strings_in
-from ..inspection.graph import Survey, class_of, name_of
+from ..inspection.graph import ModelGraph, class_of, name_of
 from ..inspection.kinds import GPU_NAME, Kind, is_library_class, is_users
 from ..replicas.replica import Replica
-from ..replicas.tensor_copies import MOST_KEPT_ELEMENTS
-from ..replicas.writes import Watched
+from ..replicas.tensor_copies import MAX_KEPT_ELEMENTS
+from ..replicas.writes import TrackedTensor
 from ..reporting import Finding, Location, Rule
 from ..torch_private.modules import is_lazy, mark_as_parameter
 from .patch import Patch
@@ -39,30 +39,30 @@ _PLACING = frozenset({"cuda", "to", "type_as"})
 _SAYING_WHERE = _PLACING | {"cpu", "item", "numpy", "tolist"}
 
 
-def detect(survey: Survey) -> Iterator[Finding]:
-    for index in survey.used_holders(Kind.TENSOR, Kind.DEVICE):
-        node, value = survey.nodes[index], survey.objects[index]
-        line = survey.line_using(node.parent, node.key)
-        if line is None or any(survey.nodes[step].kind is Kind.MODULE for step in survey.ancestry(index)):
+def detect(graph: ModelGraph) -> Iterator[Finding]:
+    for index in graph.used_holders(Kind.TENSOR, Kind.DEVICE):
+        node, value = graph.nodes[index], graph.objects[index]
+        line = graph.line_using(node.parent, node.key)
+        if line is None or any(graph.nodes[step].kind is Kind.MODULE for step in graph.ancestry(index)):
             continue
         if node.kind is Kind.DEVICE and torch.device(value).index is not None:
             yield finding(node.module, line, torch.device(value), is_hard_coded=True)
-        elif node.kind is Kind.TENSOR and _is_left_behind(survey, index, line):
+        elif node.kind is Kind.TENSOR and _is_left_behind(graph, index, line):
             yield finding(node.module, line, value.device)
-    for function, module, _ in survey.code:
+    for function, module, _ in graph.code:
         if any(map(GPU_NAME.fullmatch, strings_in(function.__code__))):
             for statement in decoded(function.__code__).statements:
                 for name in filter(GPU_NAME.fullmatch, statement.strings):
                     yield finding(module, statement.location, torch.device(name), is_hard_coded=True)
 
 
-def _is_left_behind(survey: Survey, index: int, line: Location) -> bool:
+def _is_left_behind(graph: ModelGraph, index: int, line: Location) -> bool:
     """Whether no use of the tensor says where it belongs. CPU scalars and indices are fine anywhere."""
-    tensor = survey.objects[index]
+    tensor = graph.objects[index]
     if not tensor.is_cuda and (tensor.dim() == 0 or not tensor.is_floating_point()):
         return False
-    names = {name for step in survey.ancestry(index) if (name := name_of(survey.nodes[step].key))}
-    codes = (reached.function.__code__ for reached in survey.code)
+    names = {name for step in graph.ancestry(index) if (name := name_of(graph.nodes[step].key))}
+    codes = (reached.function.__code__ for reached in graph.code)
     return not any(
         statement.stored_attribute in names
         or (not names.isdisjoint(statement.names) and not _SAYING_WHERE.isdisjoint(statement.names))
@@ -92,19 +92,19 @@ def needed_on_the_cpu(module: str, location: Location | None) -> Finding:
     )
 
 
-def suspects(survey: Survey, is_replicated: bool) -> set[str]:
+def suspects(graph: ModelGraph, is_replicated: bool) -> set[str]:
     """The classes of module in which some branch may meet a stray.
 
     They are no finding, since work may be on the CPU on purpose.
     """
     paths, may_be_shared = set(), False
-    for index in survey.used_holders(Kind.TENSOR, Kind.DEVICE):
-        value = survey.objects[index]
+    for index in graph.used_holders(Kind.TENSOR, Kind.DEVICE):
+        value = graph.objects[index]
         is_on_cpu = isinstance(value, torch.Tensor) and not value.is_cuda
         if value.dim() > 0 if is_on_cpu else not is_replicated:
-            paths.add(survey.nodes[index].module)
-            may_be_shared |= survey.nodes[next(survey.ancestry(index))].key[0] != "attribute"
-    for reached in filter(lambda reached: _may_misplace(reached.function), survey.code):
+            paths.add(graph.nodes[index].module)
+            may_be_shared |= graph.nodes[next(graph.ancestry(index))].key[0] != "attribute"
+    for reached in filter(lambda reached: _may_misplace(reached.function), graph.code):
         paths.add(reached.module)
         may_be_shared |= reached.instance is None or reached.function.__name__ not in vars(
             class_of(reached.instance)
@@ -112,7 +112,7 @@ def suspects(survey: Survey, is_replicated: bool) -> set[str]:
     # A global, a helper or a base class is found once, however many modules use it.
     return {
         type(module).__qualname__
-        for path, module in survey.model.named_modules()
+        for path, module in graph.model.named_modules()
         if path in paths or (may_be_shared and not is_library_class(class_of(module)))
     }
 
@@ -148,7 +148,7 @@ def bring_tensors(replica: Replica, *, parameters: bool) -> None:
         if replica.plan.nodes[index].kind is not Kind.TENSOR or id(tensor) in replica.copies:
             continue
         is_worth_copying = tensor.is_cuda or (
-            tensor.device.type == "cpu" and tensor.numel() <= MOST_KEPT_ELEMENTS
+            tensor.device.type == "cpu" and tensor.numel() <= MAX_KEPT_ELEMENTS
         )
         if isinstance(tensor, nn.Parameter) != parameters or not is_worth_copying or is_lazy(tensor):
             continue
@@ -160,7 +160,7 @@ def bring_tensors(replica: Replica, *, parameters: bool) -> None:
         label = replica.plan.labels[index]
         is_compared = replica.written is None or label in replica.written
         is_compared = is_compared or label.rpartition(".")[2] in replica.plan.compared_names
-        replica.watch.add_tensors([Watched(label, tensor, copy, tensor if is_compared else None)])
+        replica.watch.add_tensors([TrackedTensor(label, tensor, copy, tensor if is_compared else None)])
 
 
 PATCH = Patch(RULE, detect, repair)

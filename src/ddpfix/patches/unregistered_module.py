@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
-from ..inspection.graph import Survey
+from ..inspection.graph import ModelGraph
 from ..inspection.kinds import Kind
 from ..replicas.replica import Replica
 from ..reporting import Finding, Rule
@@ -21,22 +21,22 @@ RULE = Rule(
 )
 
 
-def outermost(survey: Survey) -> Iterator[int]:
-    for index in survey.used_holders(Kind.MODULE):
-        module = survey.objects[index]
-        is_nested = sum(survey.nodes[step].kind is Kind.MODULE for step in survey.ancestry(index)) > 1
+def outermost(graph: ModelGraph) -> Iterator[int]:
+    for index in graph.used_holders(Kind.MODULE):
+        module = graph.objects[index]
+        is_nested = sum(graph.nodes[step].kind is Kind.MODULE for step in graph.ancestry(index)) > 1
         tensors = chain(module.parameters(), module.buffers())
-        if not is_nested and any(id(each) not in survey.tensor_paths for each in tensors):
+        if not is_nested and any(id(each) not in graph.tensor_paths for each in tensors):
             yield index
 
 
-def detect(survey: Survey) -> Iterator[Finding]:
-    for index in outermost(survey):
-        node, name = survey.nodes[index], type(survey.objects[index]).__name__
+def detect(graph: ModelGraph) -> Iterator[Finding]:
+    for index in outermost(graph):
+        node, name = graph.nodes[index], type(graph.objects[index]).__name__
         yield RULE.finding(
             node.module,
-            survey.line_using(node.parent, node.key),
-            problem=f"The {name} in {survey.label(index)} is not registered, so it would stay on its device.",
+            graph.line_using(node.parent, node.key),
+            problem=f"The {name} in {graph.label(index)} is not registered, so it would stay on its device.",
             action="brought to each call's device. It stays out of parameters() and state_dict().",
         )
 

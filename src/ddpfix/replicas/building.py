@@ -43,7 +43,7 @@ def replicas_of(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Mo
     ]
 
 
-def throwaway_of(
+def isolated_copy(
     model: nn.Module, device: torch.device, stand_ins: Mapping[int, torch.Tensor], *, as_parameters: bool
 ) -> nn.Module:
     """For a trial or a diagnosis: on any device, sharing no memory and no graph with the model.

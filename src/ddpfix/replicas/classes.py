@@ -7,7 +7,7 @@ user's. So a replica's class is a shadow of it, whose members are looked up on t
 from collections.abc import Iterable
 from typing import Any
 
-from ..utils.subclassing import look_alike
+from ..utils.subclassing import hidden_subclass
 
 REBOUND = "_ddpfix_rebound"
 
@@ -31,7 +31,7 @@ class _Property(_FromInstance):
         vars(owner)[name].__set__(instance, value)
 
 
-class Shadows:
+class ReplicaClasses:
     """Making a class is slow and leaves garbage, so each is made once for a model."""
 
     def __init__(self) -> None:
@@ -61,4 +61,4 @@ def _layer(owner: type, bases: tuple[type, ...], members: Members, plain: type) 
     }
     if hasattr(plain, "__del__"):  # it would close files, or remove hooks, that are the model's
         namespace["__del__"] = lambda self: None
-    return look_alike(plain, bases or (owner,), namespace)
+    return hidden_subclass(plain, bases or (owner,), namespace)

@@ -12,7 +12,7 @@ import torch
 from ..torch_private.modules import at_end_of_backward, backward_keeps_graph
 
 
-class Lease:
+class ReplicaKeepAlive:
     def __init__(self, undo: list[Callable[[], None]]) -> None:
         self._undo = undo
 

@@ -8,28 +8,28 @@ from torch import nn
 
 from ..inspection.bytecode import decoded, names_in
 from ..inspection.edges import edges_of
-from ..inspection.graph import CLASS_KEY, Node, Survey, class_of, name_of
+from ..inspection.graph import CLASS_KEY, ModelGraph, Node, class_of, name_of
 from ..inspection.kinds import Kind, is_library_class, is_users
 from ..torch_private.modules import is_compiled
 
 _CODE = (Kind.FUNCTION, Kind.MODULE)
 _MUTABLE = (Kind.MODULE, Kind.OBJECT, Kind.DICT, Kind.LIST, Kind.SET)
-_MOST_COPIED_ITEMS = 100_000
+_MAX_COPIED_ITEMS = 100_000
 _SMALL = 64
 _CHANGING = frozenset(
     {"add", "append", "appendleft", "clear", "extend", "insert", "pop", "setdefault", "update"}
 )
 
 
-class Plan:
+class CopyPlan:
     """Holds the shape of the graph and none of its objects, so it keeps no model or tensor alive."""
 
-    def __init__(self, survey: Survey) -> None:
-        self.nodes = survey.nodes
-        self._shapes = [_shape(value, node) for value, node in zip(survey.objects, self.nodes, strict=True)]
-        self.assigned_globals = _assigned_globals(survey)
-        self.copied = _leading_to(self.nodes, self._seeds(survey))
-        self.labels = {index: _label(survey, index) for index in self.copied}
+    def __init__(self, graph: ModelGraph) -> None:
+        self.nodes = graph.nodes
+        self._shapes = [_shape(value, node) for value, node in zip(graph.objects, self.nodes, strict=True)]
+        self.assigned_globals = _assigned_globals(graph)
+        self.copied = _leading_to(self.nodes, self._seeds(graph))
+        self.labels = {index: _label(graph, index) for index in self.copied}
         # A registered module is torch's to copy. It needs more only where it holds something else.
         self.copied = [index for index in self.copied if not self._is_plain_module(index, self.labels)]
         self.redirected = frozenset(self.labels)
@@ -38,18 +38,18 @@ class Plan:
             child in modules and key[0] != "child" for node in self.nodes for key, child in node.edges.items()
         )
         # The first replica shares the model's weights, and a write through `.data` advances no version.
-        self.compared_names = set(_names_written_in_place(survey))
+        self.compared_names = set(_names_written_in_place(graph))
         self.named_globals = {
             index: sorted(decoded(value.__code__).globals)
-            for index, (node, value) in enumerate(zip(self.nodes, survey.objects, strict=True))
+            for index, (node, value) in enumerate(zip(self.nodes, graph.objects, strict=True))
             if node.kind is Kind.FUNCTION and is_users(value)
         }
         self.is_compiled = any(
             is_compiled(value)
-            for value, node in zip(survey.objects, self.nodes, strict=True)
+            for value, node in zip(graph.objects, self.nodes, strict=True)
             if node.kind in _CODE
         )
-        self.signature = hash(frozenset((node.kind, survey.label(i)) for i, node in enumerate(self.nodes)))
+        self.signature = hash(frozenset((node.kind, graph.label(i)) for i, node in enumerate(self.nodes)))
 
     def locate(self, model: nn.Module) -> list[Any] | None:
         """The objects that stand at the plan's nodes now. None where the plan is stale."""
@@ -75,12 +75,10 @@ class Plan:
             key[0] != "child" and child in copied for key, child in node.edges.items()
         )
 
-    def _seeds(self, survey: Survey) -> set[int]:
-        seeds, changed = set(), set(_names_of_changed_containers(survey))
-        for index, (node, value) in enumerate(zip(self.nodes, survey.objects, strict=True)):
-            if node.kind in (Kind.MODULE, Kind.TENSOR, Kind.DEVICE) or _may_be_written(
-                survey, index, changed
-            ):
+    def _seeds(self, graph: ModelGraph) -> set[int]:
+        seeds, changed = set(), set(_names_of_changed_containers(graph))
+        for index, (node, value) in enumerate(zip(self.nodes, graph.objects, strict=True)):
+            if node.kind in (Kind.MODULE, Kind.TENSOR, Kind.DEVICE) or _may_be_written(graph, index, changed):
                 seeds.add(index)
             elif node.kind is Kind.FUNCTION and is_users(value):
                 code = decoded(value.__code__)
@@ -90,35 +88,35 @@ class Plan:
         return seeds
 
 
-def _may_be_written(survey: Survey, index: int, changed: Container[str | None]) -> bool:
-    node, value = survey.nodes[index], survey.objects[index]
+def _may_be_written(graph: ModelGraph, index: int, changed: Container[str | None]) -> bool:
+    node, value = graph.nodes[index], graph.objects[index]
     if node.kind is Kind.OBJECT:
         return not type(value).__module__.startswith("torch.")
     if node.kind not in _MUTABLE:
         return False
     return len(value) <= _SMALL or (
-        len(value) <= _MOST_COPIED_ITEMS and (name_of(node.key) in changed or _is_in_a_library(survey, node))
+        len(value) <= _MAX_COPIED_ITEMS and (name_of(node.key) in changed or _is_in_a_library(graph, node))
     )
 
 
-def _is_in_a_library(survey: Survey, node: Node) -> bool:
+def _is_in_a_library(graph: ModelGraph, node: Node) -> bool:
     return (
-        survey.is_used(node.key)
-        and is_library_class(type(survey.objects[node.parent]))
+        graph.is_used(node.key)
+        and is_library_class(type(graph.objects[node.parent]))
         and node.key[0] == "attribute"
     )
 
 
-def _names_of_changed_containers(survey: Survey) -> Iterator[str]:
+def _names_of_changed_containers(graph: ModelGraph) -> Iterator[str]:
     """A large container is copied only where some statement may change it: most are vocabularies."""
-    for function in (reached.function for reached in survey.code if is_users(reached.function)):
+    for function in (reached.function for reached in graph.code if is_users(reached.function)):
         for statement in decoded(function.__code__).statements:
             if statement.receiver or not _CHANGING.isdisjoint(statement.names):
                 yield from statement.names
 
 
-def _names_written_in_place(survey: Survey) -> Iterator[str]:
-    for function in (reached.function for reached in survey.code):
+def _names_written_in_place(graph: ModelGraph) -> Iterator[str]:
+    for function in (reached.function for reached in graph.code):
         if "data" in names_in(function.__code__) or is_users(function):
             for statement in decoded(function.__code__).statements:
                 names = (*statement.names, statement.stored_attribute or "")
@@ -126,10 +124,10 @@ def _names_written_in_place(survey: Survey) -> Iterator[str]:
                     yield from statement.names
 
 
-def _assigned_globals(survey: Survey) -> dict[int, set[str]]:
+def _assigned_globals(graph: ModelGraph) -> dict[int, set[str]]:
     """For each namespace, the names that reachable code assigns after `global`."""
     assigned: dict[int, set[str]] = defaultdict(set)
-    for function in (reached.function for reached in survey.code if is_users(reached.function)):
+    for function in (reached.function for reached in graph.code if is_users(reached.function)):
         code = decoded(function.__code__)
         assigned[id(function.__globals__)] |= code.assigned & code.globals
     return dict(assigned)
@@ -166,10 +164,10 @@ def _current_edges(value: Any, node: Node) -> dict[Any, Any]:
     return edges
 
 
-def _label(survey: Survey, index: int) -> str:
+def _label(graph: ModelGraph, index: int) -> str:
     """Unlike the survey's, it tells the items of one container apart."""
-    keys = (survey.nodes[step].key for step in survey.ancestry(index))
+    keys = (graph.nodes[step].key for step in graph.ancestry(index))
     steps = (
         f"[{key[1]}]" if key[0] == "item" else f".{name}" if (name := name_of(key)) else "" for key in keys
     )
-    return (survey.nodes[index].module + "".join(steps)).lstrip(".")
+    return (graph.nodes[index].module + "".join(steps)).lstrip(".")

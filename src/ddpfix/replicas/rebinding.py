@@ -12,7 +12,7 @@ from ..inspection.kinds import Kind
 from ..torch_private.modules import COMPILED_CALL
 from ..utils.subclassing import set_class
 from ..utils.trees import attributes_of, rebuilt
-from .classes import REBOUND, Shadows
+from .classes import REBOUND, ReplicaClasses
 from .replica import Replica
 from .writes import Namespace
 
@@ -21,7 +21,7 @@ _FILLED_LATER = (Kind.MODULE, Kind.OBJECT, Kind.DICT, Kind.LIST, Kind.SET, Kind.
 
 
 class Rebinding:
-    def __init__(self, replica: Replica, shadows: Shadows) -> None:
+    def __init__(self, replica: Replica, shadows: ReplicaClasses) -> None:
         self._replica, self._shadows = replica, shadows
         self._nodes, self._objects = replica.plan.nodes, replica.objects
         self._wanted = replica.plan.redirected

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from ..torch_private.modules import FORMER_PARAMETERS, buffers_of, children_of, parameters_of
-from .plan import Plan
-from .writes import Watch
+from .plan import CopyPlan
+from .writes import WriteTracker
 
 
 @dataclass
 class Replica:
     root: nn.Module
     device: torch.device
-    plan: Plan
+    plan: CopyPlan
     objects: list[Any]  # the originals, at the plan's nodes
     # A copy of an unregistered tensor, which no other replica uses.
     own_copy: Callable[[torch.Tensor, torch.device], torch.Tensor]
@@ -30,7 +30,7 @@ class Replica:
     originals: dict[int, Any] = field(default_factory=dict)  # what they were made from, by the same keys
     baselines: dict[int, torch.Tensor] = field(default_factory=dict)  # where a copy began with other values
     substitutes: dict[int, Any] = field(default_factory=dict)  # where references are to be redirected
-    watch: Watch = field(default_factory=Watch)
+    watch: WriteTracker = field(default_factory=WriteTracker)
     undo: list[Callable[[], None]] = field(default_factory=list)  # breaks the cycles that rebinding made
 
     def __post_init__(self) -> None:

@@ -16,14 +16,14 @@ import torch
 
 from ..inspection.bytecode import decoded
 from ..inspection.edges import contents_of
-from ..inspection.graph import Survey, class_of
+from ..inspection.graph import ModelGraph, class_of
 from ..inspection.kinds import Kind, is_library_class, is_users, kind_of
 from ..inspection.reach import Reached, variables_of
-from ..reporting.locations import is_installed, is_plumbing
+from ..reporting.locations import is_installed, is_torch_or_stdlib
 from ..torch_private.modules import children_of
 from ..utils.trees import attributes_of, is_plain_entry
 
-_MOST_SAVED_BYTES = 2**26
+_MAX_SAVED_BYTES = 2**26
 
 # Puts one thing back, and says whether replicas would have been wrong to share it.
 Restore = Callable[[], bool]
@@ -37,9 +37,9 @@ class Found(NamedTuple):
 
 
 class SharedState:
-    def __init__(self, survey: Survey, copied: Iterable[int], callbacks: Iterable[Any] = ()) -> None:
-        has_copies = {id(survey.objects[index]) for index in copied}
-        found = [each for reached in survey.code if is_users(reached.function) for each in _named_by(reached)]
+    def __init__(self, graph: ModelGraph, copied: Iterable[int], callbacks: Iterable[Any] = ()) -> None:
+        has_copies = {id(graph.objects[index]) for index in copied}
+        found = [each for reached in graph.code if is_users(reached.function) for each in _named_by(reached)]
         found += [Found("what a callback holds", held) for each in callbacks for held in _held_by(each)]
         places = {
             (id(each.holder), each.attribute): each
@@ -84,7 +84,7 @@ def _is_users_namespace(value: Any) -> bool:
         file = vars(value).get("__file__")
         if file is None:  # a notebook's own, or one that the script made
             return value.__name__ == "__main__" or value.__name__ not in sys.modules
-        return not is_plumbing(file) and not is_installed(file)
+        return not is_torch_or_stdlib(file) and not is_installed(file)
     return issubclass(type(value), type) and not is_library_class(value)
 
 
@@ -106,7 +106,7 @@ def _saved(found: Found) -> Restore | None:
         return _saved_attribute(holder, found.attribute, found.is_read)
     if type(holder) in (list, dict, set):
         return _saved_container(holder)
-    if type(holder).__name__ == "ndarray" and holder.flags.writeable and holder.nbytes <= _MOST_SAVED_BYTES:
+    if type(holder).__name__ == "ndarray" and holder.flags.writeable and holder.nbytes <= _MAX_SAVED_BYTES:
         return _saved_array(holder)
     with contextlib.suppress(NotImplementedError):  # SystemRandom has no state
         if issubclass(type(holder), random.Random):

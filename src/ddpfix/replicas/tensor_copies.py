@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..torch_private.modules import base_of, version_of
 
-MOST_KEPT_ELEMENTS = 2**24
+MAX_KEPT_ELEMENTS = 2**24
 
 
 class _Kept(NamedTuple):
@@ -25,7 +25,7 @@ class TensorCopies:
 
     def keep_copies_of(self, tensor: torch.Tensor) -> None:
         """Say that the tensor outlives a call. Copies of the others are not worth keeping."""
-        if tensor.layout is torch.strided and tensor.numel() <= MOST_KEPT_ELEMENTS:
+        if tensor.layout is torch.strided and tensor.numel() <= MAX_KEPT_ELEMENTS:
             with self._lock:
                 self._kept.setdefault(tensor, {})
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..inspection.edges import contents_of
-from ..torch_private.modules import FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, marks_of
+from ..torch_private.modules import FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, write_stamps
 from ..utils.trees import attributes_of
 
 _module_tables = itemgetter("_modules", *TENSOR_TABLES, *FORWARD_HOOK_TABLES)
@@ -82,7 +82,7 @@ class _Holder(NamedTuple):
     is_chunk: bool = False
 
 
-class Watched(NamedTuple):
+class TrackedTensor(NamedTuple):
     label: str
     original: torch.Tensor
     copy: torch.Tensor
@@ -91,14 +91,14 @@ class Watched(NamedTuple):
 
 
 @dataclass
-class Watch:
+class WriteTracker:
     originals: dict[int, Any] = field(default_factory=dict)  # by the id of the copy
     kept: list[Any] = field(default_factory=list)
     _modules: list[tuple[str, nn.Module, nn.Module]] = field(default_factory=list)
     _tables: list[dict[Any, Any]] = field(default_factory=list)
     _tables_before: list[dict[Any, Any]] = field(default_factory=list)
     _holders: list[_Holder] = field(default_factory=list)
-    _tensors: list[Watched] = field(default_factory=list)
+    _tensors: list[TrackedTensor] = field(default_factory=list)
     _marks: list[object] = field(default_factory=list)
 
     def add_holder(self, label: str, original: Any, copy: Any) -> None:
@@ -127,9 +127,9 @@ class Watch:
         """The watched copies, by the id of the original."""
         return {id(each.original): each.copy for each in self._tensors}
 
-    def add_tensors(self, tensors: Sequence[Watched]) -> None:
+    def add_tensors(self, tensors: Sequence[TrackedTensor]) -> None:
         self._tensors += tensors
-        self._marks += marks_of([each.copy for each in tensors])
+        self._marks += write_stamps([each.copy for each in tensors])
 
     def writes(self) -> Iterator[Write]:
         for holder in chain(self._written_tables(), self._holders):
@@ -138,7 +138,7 @@ class Watch:
                     yield Write(holder.label, holder.original, Special.CONTENTS, holder.copy, holder.before)
                 elif not (type(key) is str and key in RNN_CACHES):
                     yield Write(holder.label, holder.original, self.originals.get(id(key), key), value, old)
-        marks = marks_of([each.copy for each in self._tensors])
+        marks = write_stamps([each.copy for each in self._tensors])
         for watched, before, now in zip(self._tensors, self._marks, marks, strict=True):
             label, original, copy, baseline, is_repacked = watched
             is_marked = before != now and not is_repacked

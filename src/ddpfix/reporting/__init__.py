@@ -3,6 +3,6 @@
 from .findings import Finding, Rule
 from .locations import Location, calling_line
 from .report import Report
-from .reporter import Journal
+from .reporter import Reporter
 
-__all__ = ["Finding", "Journal", "Location", "Report", "Rule", "calling_line"]
+__all__ = ["Finding", "Location", "Report", "Reporter", "Rule", "calling_line"]

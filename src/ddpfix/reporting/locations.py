@@ -27,7 +27,7 @@ def _package_folder(name: str) -> str:
     return os.path.dirname(spec.origin) + os.sep if spec and spec.origin else os.devnull
 
 
-_PLUMBING = (_package_folder("torch"), _package_folder("ddpfix"), "<frozen ")
+_TORCH_AND_DDPFIX = (_package_folder("torch"), _package_folder("ddpfix"), "<frozen ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALL_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
@@ -39,9 +39,11 @@ def is_installed(file: str) -> bool:
 
 
 @cache
-def is_plumbing(file: str) -> bool:
+def is_torch_or_stdlib(file: str) -> bool:
     """Whether the file is torch's, Python's or ours, so that no fault of a model lies in it."""
-    return file.startswith(_PLUMBING) or (file.startswith(_STANDARD_LIBRARY) and not is_installed(file))
+    return file.startswith(_TORCH_AND_DDPFIX) or (
+        file.startswith(_STANDARD_LIBRARY) and not is_installed(file)
+    )
 
 
 def stack() -> Iterator[FrameType]:
@@ -57,7 +59,7 @@ def calling_line() -> Location | None:
     for frame in stack():
         code = frame.f_code
         # Somebody's dispatch mode only passes the operation on.
-        if not is_plumbing(code.co_filename) and code.co_name != "__torch_function__":
+        if not is_torch_or_stdlib(code.co_filename) and code.co_name != "__torch_function__":
             return Location(code.co_filename, frame.f_lineno)
     return None
 
@@ -65,7 +67,7 @@ def calling_line() -> Location | None:
 def line_of(error: BaseException) -> Location | None:
     """The innermost line of an error's traceback that the user or a third party wrote."""
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if not is_plumbing(frame.f_code.co_filename):
+        if not is_torch_or_stdlib(frame.f_code.co_filename):
             return Location(frame.f_code.co_filename, line)
     return None
 

@@ -11,10 +11,10 @@ from .locations import shortened
 from .report import Report, headline
 
 _logger = logging.getLogger("ddpfix")
-_MOST_LOGGED = 5
+_MAX_LOGGED = 5
 
 
-class Journal:
+class Reporter:
     def __init__(self, model_name: str, *, strict: bool = False, quiet: bool = False) -> None:
         self.model_name = model_name
         self.strict = strict
@@ -63,7 +63,7 @@ class Journal:
         report = self.report()
         patched = [finding for finding in report.findings if finding.patched]
         if patched:
-            lines = [f"  {_one_line(finding)}" for finding in patched[:_MOST_LOGGED]]
+            lines = [f"  {_one_line(finding)}" for finding in patched[:_MAX_LOGGED]]
             closing = "  print(ddpfix.report(model)) explains each."
             _log(logging.WARNING, "\n".join([headline(report), *lines, closing]))
         elif self.engine != "none":

@@ -3,7 +3,7 @@
 import traceback
 
 from .findings import printable
-from .locations import is_plumbing
+from .locations import is_torch_or_stdlib
 
 
 def users_traceback(error: BaseException) -> str:
@@ -11,7 +11,7 @@ def users_traceback(error: BaseException) -> str:
     pending = [summary]
     while pending:
         part = pending.pop()
-        part.stack[:] = [frame for frame in part.stack if not is_plumbing(frame.filename)]
+        part.stack[:] = [frame for frame in part.stack if not is_torch_or_stdlib(frame.filename)]
         linked = (part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ()))
         pending += [other for other in linked if other is not None]
     return "\n".join(map(printable, "".join(summary.format()).rstrip().split("\n")))

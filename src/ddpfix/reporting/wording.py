@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-_MOST_LISTED = 4
+_MAX_LISTED = 4
 
 
 def listed(items: Iterable[object]) -> str:
     words = [str(item) for item in items]
-    if len(words) > _MOST_LISTED + 1:
-        words[_MOST_LISTED:] = [f"{len(words) - _MOST_LISTED} more"]
+    if len(words) > _MAX_LISTED + 1:
+        words[_MAX_LISTED:] = [f"{len(words) - _MAX_LISTED} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 

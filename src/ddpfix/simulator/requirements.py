@@ -9,7 +9,7 @@ from .machine import machine
 OLDEST_TORCH = (2, 13)
 
 # torch keeps a device's index in one signed byte.
-MOST_GPUS = 127
+MAX_GPUS = 127
 
 
 def why_unavailable() -> str | None:
@@ -32,8 +32,8 @@ def why_unavailable() -> str | None:
 def check_can_simulate(gpus: int) -> None:
     if isinstance(gpus, bool) or not isinstance(gpus, int):
         raise TypeError(f"gpus must be a number of GPUs, as in simulate(gpus=2), but got {gpus!r}.")
-    if not 1 <= gpus <= MOST_GPUS:
-        raise ValueError(f"gpus must be from 1 to {MOST_GPUS}, as in simulate(gpus=2), but got {gpus}.")
+    if not 1 <= gpus <= MAX_GPUS:
+        raise ValueError(f"gpus must be from 1 to {MAX_GPUS}, as in simulate(gpus=2), but got {gpus}.")
     if machine.gpus:
         raise RuntimeError(
             f"simulate() is already active in this process, with gpus={len(machine.gpus)}. "

@@ -65,7 +65,7 @@ def version_of(tensor: torch.Tensor) -> int:
         return -1
 
 
-def marks_of(tensors: list[torch.Tensor]) -> list[object]:
+def write_stamps(tensors: list[torch.Tensor]) -> list[object]:
     """For each tensor, a value that changes when it is written in place or its `.data` is assigned."""
     with torch._C.DisableTorchFunction():  # a mode would make each read many times slower
         return [

@@ -25,7 +25,7 @@ class _CallHook:
             self.listener(args)
 
 
-class Tripwires:
+class HookSet:
     """Hooks that are removed together. They keep no module and no parameter alive."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class Tripwires:
                 self._on_calls.append(module.register_forward_pre_hook(hook))
                 table = pre_hook_table(module)
                 # pickle and copy both ask the instance before its class.
-                table.__reduce_ex__ = _reduction_without_tripwires(weakref.ref(table))
+                table.__reduce_ex__ = _reduce_without_our_hooks(weakref.ref(table))
 
     def on_gradient(self, parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
         """Frozen parameters get the hook too: it stays on, and fires once they are unfrozen."""
@@ -67,7 +67,7 @@ def can_train(parameter: torch.Tensor) -> bool:
     return parameter.is_floating_point() or parameter.is_complex()
 
 
-def _reduction_without_tripwires(table: "weakref.ref[Any]") -> Callable[[int], Any]:
+def _reduce_without_our_hooks(table: "weakref.ref[Any]") -> Callable[[int], Any]:
     def reduce(protocol: int) -> Any:
         kept = [item for item in (table() or {}).items() if not isinstance(item[1], _CallHook)]
         return OrderedDict, (), None, None, iter(kept)

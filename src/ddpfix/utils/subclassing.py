@@ -7,7 +7,7 @@ from .trees import HEAP_TYPE
 set_class = object.__dict__["__class__"].__set__
 
 
-def look_alike(plain: type, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
+def hidden_subclass(plain: type, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
     """A subclass of `bases` with `plain`'s name, hidden from registries that `__init_subclass__` keeps."""
     identity = {
         "__module__": plain.__module__,

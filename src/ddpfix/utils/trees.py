@@ -16,7 +16,7 @@ ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, torch.Size}
 )
 HEAP_TYPE = 1 << 9  # the flag of a class that is written in Python
-_MOST_DEPTH = 32
+_MAX_DEPTH = 32
 
 
 class Attribute(NamedTuple):
@@ -122,7 +122,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
         item, depth = pending.pop()
         if isinstance(item, torch.Tensor):
             yield item
-        elif type(item) not in ATOMS and id(item) not in seen and depth < _MOST_DEPTH:
+        elif type(item) not in ATOMS and id(item) not in seen and depth < _MAX_DEPTH:
             seen[id(item)] = item
             pending += [(part, depth + 1) for part in reversed((parts_of(item) or {}).values())]
 
@@ -135,7 +135,7 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> A
 def _mapped(
     change: Callable[[torch.Tensor], torch.Tensor], value: Any, done: dict[int, tuple[Any, Any]], depth: int
 ) -> Any:
-    if type(value) in ATOMS or depth > _MOST_DEPTH:
+    if type(value) in ATOMS or depth > _MAX_DEPTH:
         return value
     if id(value) in done:
         return done[id(value)][1]

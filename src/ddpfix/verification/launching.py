@@ -19,7 +19,7 @@ from .job import INSIDE_VERIFY, Job
 from .sending import pickled
 from .verdict import Verdict
 
-_MOST_GPUS = 16
+_MAX_GPUS = 16
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_")
 _SUPERVISOR = """
 import sys
@@ -70,8 +70,8 @@ def _check_arguments(build: object, step: object, gpus: object) -> None:
         raise TypeError(f"step must be a function, step(model, index, rank), not a {type(step).__name__}.")
     if isinstance(gpus, bool) or not isinstance(gpus, int):
         raise TypeError(f"gpus must be a number of GPUs, as in gpus=2, but got {gpus!r}.")
-    if not 2 <= gpus <= _MOST_GPUS:
-        raise ValueError(f"gpus must be from 2 to {_MOST_GPUS}, but got {gpus}. Each takes a process.")
+    if not 2 <= gpus <= _MAX_GPUS:
+        raise ValueError(f"gpus must be from 2 to {_MAX_GPUS}, but got {gpus}. Each takes a process.")
 
 
 def _environment(job: Job) -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..reporting.locations import is_installed, is_plumbing
+from ..reporting.locations import is_installed, is_torch_or_stdlib
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -42,7 +42,7 @@ def _modules_without_import() -> list[ModuleType]:
     found = []
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if not file or module.__name__ != name or is_installed(file) or is_plumbing(file):
+        if not file or module.__name__ != name or is_installed(file) or is_torch_or_stdlib(file):
             continue
         finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
         if not any(finder.find_spec(name.partition(".")[0], None) for finder in finders):

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..api import prepare, report, restore
-from ..reporting.locations import is_installed, is_plumbing
+from ..reporting.locations import is_installed, is_torch_or_stdlib
 from ..simulator import simulate
 from .cpu_batches import CpuBatches
 from .fingerprints import fingerprint, norm
@@ -154,7 +154,7 @@ def _completed(record: Record, model: nn.Module, task: Task) -> Record:
     homes = {sys.modules.get(kind.__module__) for module in model.modules() for kind in type(module).__mro__}
     files = {home.__name__: getattr(home, "__file__", None) or "" for home in homes if home}
     record.libraries = sorted(
-        name for name, file in files.items() if is_installed(file) and not is_plumbing(file)
+        name for name, file in files.items() if is_installed(file) and not is_torch_or_stdlib(file)
     )
     if task.library == "ddpfix":
         warned = (finding for finding in report(model).findings if not finding.patched)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..torch_private.modules import CALL, IS_REPLICA, REPLICATE, children_of
-from ..utils.subclassing import look_alike, set_class
+from ..utils.subclassing import hidden_subclass, set_class
 from .methods import computing_methods
 
 _HANDLER = "_ddpfix_handler"
@@ -52,7 +52,7 @@ def wrap(model: nn.Module, handler: Handler, plain: type | None = None) -> None:
         **_overrides(plain, handler),
         **{name: _routed(plain, name, handler) for name in routed},
     }
-    set_class(model, look_alike(plain, (plain,), namespace))
+    set_class(model, hidden_subclass(plain, (plain,), namespace))
 
 
 def unwrap(model: nn.Module) -> None:

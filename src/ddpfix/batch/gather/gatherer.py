@@ -8,21 +8,21 @@ from torch import nn
 
 from ...replicas.writes import Special
 from ...utils.trees import ATOMS, Attribute, label, map_tensors, parts_of, rebuilt
-from ..chunk import Outcome
-from . import ops as joins
-from .ops import Join, Parts, Unjoinable, is_tensor
-from .reductions import Scalar
+from ..chunk import ChunkResult
+from . import ops
+from .ops import CannotGather, GatherOp, LeafValues, is_tensor
+from .reductions import TracedScalar
 
 UNKNOWN: Any = object()  # in the place of the one-device value, outside a trial
-_MOST_DEPTH = 200
-_NAMED: dict[Any, Join] = {"first": joins.first, "mean": joins.mean, "sum": joins.total}
+_MAX_DEPTH = 200
+_NAMED: dict[Any, GatherOp] = {"first": ops.first, "mean": ops.mean, "sum": ops.total}
 
 
-class Joiner:
+class Gatherer:
     """The walk. Subclasses choose the rules: from a trial, from memory, or by guessing."""
 
     def __init__(
-        self, outcomes: Sequence[Outcome], sizes: Sequence[int], gather: Mapping[str, int | str]
+        self, outcomes: Sequence[ChunkResult], sizes: Sequence[int], gather: Mapping[str, int | str]
     ) -> None:
         self.outcomes, self.sizes, self._gather = outcomes, sizes, gather
         self.device = outcomes[0].device
@@ -31,13 +31,13 @@ class Joiner:
         self._overridden: set[str | None] = set()
         self._depth = 0
 
-    def leaf(self, parts: Parts, path: str, whole: Any, reduction: str | None) -> Any:
+    def leaf(self, parts: LeafValues, path: str, whole: Any, reduction: str | None) -> Any:
         raise NotImplementedError
 
     def sequence(self, values: Sequence[Any], path: str, whole: Any) -> Any:
         raise NotImplementedError
 
-    def arithmetic(self, scalars: Sequence[Scalar], path: str, whole: Any) -> Any:
+    def arithmetic(self, scalars: Sequence[TracedScalar], path: str, whole: Any) -> Any:
         """The scalar computed again from joined terms. UNKNOWN where it is to be joined as a leaf."""
         raise NotImplementedError
 
@@ -45,7 +45,7 @@ class Joiner:
         """Whether equal entries in a log are one entry on one device. A trial says so through `is_once`."""
         return True
 
-    def check_samples(self, scalars: Sequence[Scalar], path: str, whole: Any) -> None:
+    def check_samples(self, scalars: Sequence[TracedScalar], path: str, whole: Any) -> None:
         """In a trial, looks behind a reduction, which averages differences away."""
 
     def scalar_of_whole(self, whole: Any) -> Any:
@@ -56,12 +56,12 @@ class Joiner:
             return original
         key = tuple(map(id, values))
         if key not in self._done or type(values[0]) in ATOMS:  # what is one object in forward stays one
-            if self._depth > _MOST_DEPTH:
-                raise Unjoinable("it is nested too deeply, or holds itself", path[:80])
+            if self._depth > _MAX_DEPTH:
+                raise CannotGather("it is nested too deeply, or holds itself", path[:80])
             self._depth += 1
             try:
                 self._done[key] = self._join(values, path, whole, old), values
-            except Unjoinable as error:
+            except CannotGather as error:
                 error.path = error.path or path
                 raise
             finally:
@@ -81,12 +81,12 @@ class Joiner:
     def _join(self, values: Sequence[Any], path: str, whole: Any, old: Any) -> Any:
         first = values[0]
         if isinstance(first, nn.Module | nn.Parameter):
-            raise Unjoinable("forward makes a new layer or parameter there")
+            raise CannotGather("forward makes a new layer or parameter there")
         if is_tensor(first) and (how := self._override(path)) is not None:
-            join = joins.Concatenated(how) if isinstance(how, int) else _NAMED[how]
-            return joins.attempt(join, self.parts(values, old))
+            join = ops.Concatenated(how) if isinstance(how, int) else _NAMED[how]
+            return ops.attempt(join, self.parts(values, old))
         scalars = [each.scalar(value) for each, value in zip(self.outcomes, values, strict=True)]
-        if all(isinstance(scalar, Scalar) for scalar in scalars):
+        if all(isinstance(scalar, TracedScalar) for scalar in scalars):
             return self._scalar(scalars, path, self.scalar_of_whole(whole), old)
         values, whole = [value_of(value) for value in values], value_of(whole)
         if all(isinstance(value, torch.device) for value in values):
@@ -94,7 +94,7 @@ class Joiner:
         if any(type(value) is not type(first) for value in values) or parts_of(first) is None:
             return self.leaf(self.parts(values, old), path, whole, None)
         if whole is not UNKNOWN and type(whole) is not type(first):
-            raise Unjoinable("it has another type when the call is split")
+            raise CannotGather("it has another type when the call is split")
         if isinstance(first, list | tuple) and not hasattr(first, "_fields"):
             return self.sequence(values, path, whole)
         return self.by_key(values, path, whole)
@@ -116,11 +116,11 @@ class Joiner:
         self.check_samples(scalars, path, whole)
         return joined
 
-    def recomputed(self, scalars: Sequence[Scalar], path: str, whole: Any) -> Any:
+    def recomputed(self, scalars: Sequence[TracedScalar], path: str, whole: Any) -> Any:
         arguments = self._terms(
             [each.arguments for each in scalars], path, getattr(whole, "arguments", UNKNOWN)
         )
-        return joins.attempt(lambda _: scalars[0].computed_from(arguments), Parts((), ()))
+        return ops.attempt(lambda _: scalars[0].computed_from(arguments), LeafValues((), ()))
 
     def _terms(self, values: Sequence[Any], path: str, whole: Any) -> Any:
         first = values[0]
@@ -129,7 +129,7 @@ class Joiner:
         keys = list(first) if type(first) is dict else list(range(len(first)))
         for value in values if whole is UNKNOWN else (*values, whole):
             if type(value) is not type(first) or len(value) != len(first):
-                raise Unjoinable("its terms differ between the replicas")
+                raise CannotGather("its terms differ between the replicas")
         terms = {
             key: self._terms(
                 [each[key] for each in values], f"{path}<{key}>", whole if whole is UNKNOWN else whole[key]
@@ -144,7 +144,7 @@ class Joiner:
         if any(table.keys() != tables[0].keys() for table in tables):
             return self._merged(values, tables, path, whole)
         if wholes is not None and wholes.keys() != tables[0].keys():
-            raise Unjoinable("it holds other keys or more items when the call is whole")
+            raise CannotGather("it holds other keys or more items when the call is whole")
         joined = {}
         for index, key in enumerate(tables[0]):
             position = index if last_known is None else min(index, last_known)
@@ -157,7 +157,7 @@ class Joiner:
         """A mapping with a key for each sample."""
         merged = {key: part for table in tables for key, part in table.items()}
         if not isinstance(values[0], Mapping) or len(merged) < sum(map(len, tables)):
-            raise Unjoinable("it holds other keys or items in each replica")
+            raise CannotGather("it holds other keys or items in each replica")
         return self.checked(self.brought_home(rebuilt(values[0], merged)), path, whole)
 
     def checked(self, value: Any, path: str, whole: Any) -> Any:
@@ -169,17 +169,19 @@ class Joiner:
         return rebuilt(values[0], dict(enumerate(items)))
 
     def brought_home(self, value: Any) -> Any:
-        for outcome in self.outcomes:
-            if id(value) in outcome.originals and not is_tensor(value):
-                return outcome.originals[id(value)]
+        for chunk_result in self.outcomes:
+            if id(value) in chunk_result.originals and not is_tensor(value):
+                return chunk_result.originals[id(value)]
         return map_tensors(self._home, value)
 
-    def parts(self, values: Sequence[Any], old: Any) -> Parts:
-        return Parts([self._home(value) if is_tensor(value) else value for value in values], self.sizes, old)
+    def parts(self, values: Sequence[Any], old: Any) -> LeafValues:
+        return LeafValues(
+            [self._home(value) if is_tensor(value) else value for value in values], self.sizes, old
+        )
 
     def _home(self, tensor: torch.Tensor) -> torch.Tensor:
-        for outcome in self.outcomes:
-            tensor = outcome.kept_whole(tensor)
+        for chunk_result in self.outcomes:
+            tensor = chunk_result.kept_whole(tensor)
         return tensor.to(self.device) if tensor.is_cuda else tensor
 
     def _override(self, path: str) -> int | str | None:
@@ -196,4 +198,4 @@ class Joiner:
 
 
 def value_of(value: Any) -> Any:
-    return value.value if isinstance(value, Scalar) else value
+    return value.value if isinstance(value, TracedScalar) else value

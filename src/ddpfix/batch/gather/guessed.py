@@ -7,19 +7,19 @@ import torch
 
 from ...replicas.writes import Special
 from ...utils.trees import tensors_in
-from ..chunk import Outcome
+from ..chunk import ChunkResult
 from ..closeness import are_close
-from . import ops as joins
-from .gatherer import UNKNOWN, Joiner
+from . import ops
+from .gatherer import UNKNOWN, Gatherer
 from .learned import NATURAL
-from .ops import Join, Parts, Unjoinable, is_tensor
-from .reductions import Scalar
+from .ops import CannotGather, GatherOp, LeafValues, is_tensor
+from .reductions import TracedScalar
 
 
-class Guesser(Joiner):
+class GuessingGatherer(Gatherer):
     def __init__(
         self,
-        outcomes: Sequence[Outcome],
+        outcomes: Sequence[ChunkResult],
         sizes: Sequence[int],
         gather: Mapping[str, int | str],
         *,
@@ -29,31 +29,31 @@ class Guesser(Joiner):
         super().__init__(outcomes, sizes, gather)
         self._dim, self._only_if_sure = dim, only_if_sure
 
-    def leaf(self, parts: Parts, path: str, whole: Any, reduction: str | None) -> Any:
-        return joins.attempt(self._guess(parts, reduction), parts)
+    def leaf(self, parts: LeafValues, path: str, whole: Any, reduction: str | None) -> Any:
+        return ops.attempt(self._guess(parts, reduction), parts)
 
-    def _guess(self, parts: Parts, reduction: str | None) -> Join:
+    def _guess(self, parts: LeafValues, reduction: str | None) -> GatherOp:
         values, first = parts.values, parts.values[0]
         if (dim := self._batch_dim(values)) is not None:
-            return joins.Concatenated(dim)
+            return ops.Concatenated(dim)
         is_equal = all(are_close(value, first, 0) for value in values[1:])
         if reduction in NATURAL and not (is_equal and reduction == "sum"):
             return NATURAL[reduction]
         is_number = isinstance(first, int | float) and not isinstance(first, bool)
         if not is_number and not is_tensor(first):
-            return joins.same if is_equal or parts.old is Special.ABSENT else joins.overlaid
+            return ops.same if is_equal or parts.old is Special.ABSENT else ops.overlaid
         if self._only_if_sure and not (is_equal and type(first) is float):
-            raise Unjoinable("its shape does not tell how to join it")
+            raise CannotGather("its shape does not tell how to join it")
         if type(first) is int and self._counts_samples(values, parts.old):
-            return joins.total if self._counts_samples(values, 0) else joins.accumulated
+            return ops.total if self._counts_samples(values, 0) else ops.accumulated
         if is_equal:
-            return joins.same
+            return ops.same
         if is_tensor(first) and first.numel() > 1 and parts.old is Special.ABSENT:
-            return joins.Concatenated(self._dim if first.dim() > self._dim else 0)  # rows that were flattened
+            return ops.Concatenated(self._dim if first.dim() > self._dim else 0)  # rows that were flattened
         return (
-            joins.mean
+            ops.mean
             if type(first) is float or (is_tensor(first) and first.is_floating_point())
-            else joins.total
+            else ops.total
         )
 
     def _counts_samples(self, values: Sequence[Any], old: Any) -> bool:
@@ -64,29 +64,29 @@ class Guesser(Joiner):
         shapes = [value if type(value) is torch.Size else getattr(value, "shape", ()) for value in values]
         dims = [dim for dim, lengths in enumerate(zip(*shapes, strict=False)) if lengths == tuple(self.sizes)]
         if len(dims) > 1 and self._only_if_sure:
-            raise Unjoinable("several of its dimensions could be the batch")
+            raise CannotGather("several of its dimensions could be the batch")
         return self._dim if self._dim in dims else next(iter(dims), None)
 
     def sequence(self, values: Sequence[Any], path: str, whole: Any) -> Any:
         is_samples = tuple(map(len, values)) == tuple(self.sizes)
         if is_samples and self._only_if_sure and len(set(self.sizes)) == 1:
-            raise Unjoinable("it could hold samples or parts")
+            raise CannotGather("it could hold samples or parts")
         is_parts = map(_all_have_a_batch_dim, values, self.sizes)
         if (is_samples and not all(is_parts)) or len(set(map(len, values))) > 1:
             return self.concatenated(values)
         return self.by_key(values, path, whole)
 
-    def arithmetic(self, scalars: Sequence[Scalar], path: str, whole: Any) -> Any:
+    def arithmetic(self, scalars: Sequence[TracedScalar], path: str, whole: Any) -> Any:
         args = [each.arguments[0] for each in scalars]
         is_division = "div" in getattr(scalars[0].function, "__name__", "") and len(args[0]) == 2
         if is_division and type(args[0][1]) is int and getattr(args[0][0], "reduction", None) == "sum":
             if self._only_if_sure:
-                raise Unjoinable("its divisor may or may not count samples")
+                raise CannotGather("its divisor may or may not count samples")
             parts = self.parts([each.value for each in scalars], Special.ABSENT)
-            return joins.counted_mean(parts._replace(counts=[each[1] for each in args]))
+            return ops.counted_mean(parts._replace(counts=[each[1] for each in args]))
         try:
             return self.recomputed(scalars, path, whole)
-        except Unjoinable:
+        except CannotGather:
             return UNKNOWN
 
 

@@ -4,34 +4,34 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..chunk import Outcome
+from ..chunk import ChunkResult
 from ..closeness import are_close, rows_agree
-from . import ops as joins
-from .gatherer import UNKNOWN, Joiner, value_of
-from .ops import Join, Parts, Unjoinable
-from .reductions import Scalar
+from . import ops
+from .gatherer import UNKNOWN, Gatherer, value_of
+from .ops import CannotGather, GatherOp, LeafValues
+from .reductions import TracedScalar
 
-NATURAL: dict[str | None, Join] = {
-    "mean": joins.counted_mean,
-    "sum": joins.total,
-    "max": joins.largest,
-    "min": joins.smallest,
+NATURAL: dict[str | None, GatherOp] = {
+    "mean": ops.counted_mean,
+    "sum": ops.total,
+    "max": ops.largest,
+    "min": ops.smallest,
 }
 # Where all the replicas' values are equal, these give nothing that `same` does not.
-_IMPLIED_BY_SAME = (joins.mean, joins.largest, joins.smallest, joins.overlaid)
+_IMPLIED_BY_SAME = (ops.mean, ops.largest, ops.smallest, ops.overlaid)
 _SAMPLES = -1
 ANY_KEY = "[*]"  # ends a path whose one rule is for all the keys of a container
 
 
-class _TermsDiffer(Unjoinable):
+class _TermsDiffer(CannotGather):
     """No other way of joining the scalar could be right, however near it came."""
 
 
 @dataclass
-class Lessons:
+class GatherRules:
     tolerance: float
     # Every join that gave the one-device value. A later call on which they disagree is tried again.
-    leaves: dict[str, tuple[Join, ...]] = field(default_factory=dict)
+    leaves: dict[str, tuple[GatherOp, ...]] = field(default_factory=dict)
     lengths: dict[str, int] = field(default_factory=dict)  # of lists joined by position, or _SAMPLES
     recomputed: dict[str, Any] = field(default_factory=dict)  # the function that makes a scalar
     checked: set[str] = field(default_factory=set)
@@ -40,140 +40,140 @@ class Lessons:
     may_be_chance: bool = False  # some join does not follow from how its value was computed
 
 
-class Learner(Joiner):
+class LearningGatherer(Gatherer):
     def __init__(
         self,
-        outcomes: Sequence[Outcome],
+        outcomes: Sequence[ChunkResult],
         sizes: Sequence[int],
         gather: Mapping[str, int | str],
-        whole: Outcome,
+        whole: ChunkResult,
         tolerance: float,
     ) -> None:
         super().__init__(outcomes, sizes, gather)
-        self.whole, self.lessons = whole, Lessons(tolerance, read_zero=_read_zero(outcomes))
-        self.lessons.may_be_chance = bool(whole.trace and whole.trace.read_zero)
+        self.whole, self.rules = whole, GatherRules(tolerance, read_zero=_read_zero(outcomes))
+        self.rules.may_be_chance = bool(whole.trace and whole.trace.read_zero)
 
-    def check_samples(self, scalars: Sequence[Scalar], path: str, whole: Any) -> None:
-        if self.lessons.leaves[path] != (NATURAL.get(scalars[0].reduction),):
+    def check_samples(self, scalars: Sequence[TracedScalar], path: str, whole: Any) -> None:
+        if self.rules.leaves[path] != (NATURAL.get(scalars[0].reduction),):
             return
         expected, parts = getattr(whole, "samples", None), [each.samples for each in scalars]
-        agrees = rows_agree(parts, expected, self.lessons.tolerance)
+        agrees = rows_agree(parts, expected, self.rules.tolerance)
         if agrees is False:
-            raise _TermsDiffer(joins.CHANGES, path)
+            raise _TermsDiffer(ops.CHANGES, path)
         if agrees is None and getattr(parts[0], "shape", None) == getattr(expected, "shape", ()):
             # What was reduced is a constant, or is itself a reduction that may not join.
-            self.lessons.may_be_chance |= not self.agrees(parts[0], expected)
+            self.rules.may_be_chance |= not self.agrees(parts[0], expected)
 
     def agrees(self, value: Any, whole: Any) -> bool:
-        return are_close(value, whole, self.lessons.tolerance)
+        return are_close(value, whole, self.rules.tolerance)
 
     def logs_once(self, path: str, is_once: bool | None = None) -> bool:
         if not is_once:
-            self.lessons.logs_of_chunks.add(path)
+            self.rules.logs_of_chunks.add(path)
         return bool(is_once)
 
     def scalar_of_whole(self, whole: Any) -> Any:
         return self.whole.scalar(whole)
 
-    def leaf(self, parts: Parts, path: str, whole: Any, reduction: str | None) -> Any:
+    def leaf(self, parts: LeafValues, path: str, whole: Any, reduction: str | None) -> Any:
         results = {}
-        known = self.lessons.leaves.get(path) if path.endswith(ANY_KEY) else None
+        known = self.rules.leaves.get(path) if path.endswith(ANY_KEY) else None
         natural = [NATURAL[reduction]] if reduction in NATURAL else []
-        for join in (*natural, *joins.candidates(parts, whole)):
-            if (joins.same in results and join in _IMPLIED_BY_SAME) or join not in (known or [join]):
+        for join in (*natural, *ops.candidates(parts, whole)):
+            if (ops.same in results and join in _IMPLIED_BY_SAME) or join not in (known or [join]):
                 continue
             try:
-                result = joins.attempt(join, parts)
-            except Unjoinable:
+                result = ops.attempt(join, parts)
+            except CannotGather:
                 continue
             if self.agrees(result, whole):
                 results[join] = result
                 if join in natural:
                     break
         if not results:
-            is_value = joins.is_tensor(whole) or _are_plain(parts)
-            raise Unjoinable(joins.CHANGES if is_value else f"a {type(whole).__name__} cannot be joined")
-        self.lessons.leaves[path] = tuple(results)
-        self.lessons.may_be_chance |= joins.mean in results
+            is_value = ops.is_tensor(whole) or _are_plain(parts)
+            raise CannotGather(ops.CHANGES if is_value else f"a {type(whole).__name__} cannot be joined")
+        self.rules.leaves[path] = tuple(results)
+        self.rules.may_be_chance |= ops.mean in results
         return next(iter(results.values()))
 
     def sequence(self, values: Sequence[Any], path: str, whole: Any) -> Any:
         if whole and len(whole) == sum(map(len, values)):
-            self.lessons.lengths[path] = _SAMPLES
+            self.rules.lengths[path] = _SAMPLES
             return self.checked(self.concatenated(values), path, whole)
-        self.lessons.lengths[path] = len(whole)
+        self.rules.lengths[path] = len(whole)
         return self.by_key(values, path, whole)
 
-    def arithmetic(self, scalars: Sequence[Scalar], path: str, whole: Any) -> Any:
+    def arithmetic(self, scalars: Sequence[TracedScalar], path: str, whole: Any) -> Any:
         if getattr(whole, "function", None) is not scalars[0].function or self._is_constant(scalars, whole):
             return UNKNOWN
         try:
             result = self.recomputed(scalars, path, whole)
         except _TermsDiffer:
             raise
-        except Unjoinable:
+        except CannotGather:
             return UNKNOWN
         if not self.agrees(result, whole.value):
             return UNKNOWN
-        self.lessons.recomputed[path] = whole.function
+        self.rules.recomputed[path] = whole.function
         return result
 
-    def _is_constant(self, scalars: Sequence[Scalar], whole: Scalar) -> bool:
+    def _is_constant(self, scalars: Sequence[TracedScalar], whole: TracedScalar) -> bool:
         """A penalty over the weights has many terms, and none depends on the batch."""
         return whole.depth > 8 and all(are_close(each.value, whole.value, 0) for each in scalars)
 
     def checked(self, value: Any, path: str, whole: Any) -> Any:
         if not self.agrees(value, value_of(whole)):
-            raise Unjoinable(joins.CHANGES, path)
-        self.lessons.checked.add(path)
+            raise CannotGather(ops.CHANGES, path)
+        self.rules.checked.add(path)
         return value
 
 
-def _read_zero(outcomes: Sequence[Outcome]) -> bool:
+def _read_zero(outcomes: Sequence[ChunkResult]) -> bool:
     return any(each.trace and True in each.trace.read_zero for each in outcomes)
 
 
-def _are_plain(parts: Parts) -> bool:
+def _are_plain(parts: LeafValues) -> bool:
     return all(
         isinstance(value, int | float | str | None) or hasattr(value, "shape") for value in parts.values
     )
 
 
-class Replayer(Joiner):
+class RuleGatherer(Gatherer):
     def __init__(
         self,
-        outcomes: Sequence[Outcome],
+        outcomes: Sequence[ChunkResult],
         sizes: Sequence[int],
         gather: Mapping[str, int | str],
-        lessons: Lessons,
+        rules: GatherRules,
     ) -> None:
         super().__init__(outcomes, sizes, gather)
-        self._lessons = lessons
-        if _read_zero(outcomes) and not lessons.read_zero:
-            raise Unjoinable("forward read a zero from one chunk, which no trial has seen", "output")
+        self._rules = rules
+        if _read_zero(outcomes) and not rules.read_zero:
+            raise CannotGather("forward read a zero from one chunk, which no trial has seen", "output")
 
     def logs_once(self, path: str, is_once: bool | None = None) -> bool:
-        return path not in self._lessons.logs_of_chunks
+        return path not in self._rules.logs_of_chunks
 
-    def leaf(self, parts: Parts, path: str, whole: Any, reduction: str | None) -> Any:
-        if path not in self._lessons.leaves:
-            raise Unjoinable("no trial has seen it")
-        result, *others = (joins.attempt(join, parts) for join in self._lessons.leaves[path])
-        if not all(are_close(other, result, self._lessons.tolerance) for other in others):
-            raise Unjoinable("the trial fitted several joins, which now disagree")
+    def leaf(self, parts: LeafValues, path: str, whole: Any, reduction: str | None) -> Any:
+        if path not in self._rules.leaves:
+            raise CannotGather("no trial has seen it")
+        result, *others = (ops.attempt(join, parts) for join in self._rules.leaves[path])
+        if not all(are_close(other, result, self._rules.tolerance) for other in others):
+            raise CannotGather("the trial fitted several joins, which now disagree")
         return result
 
     def sequence(self, values: Sequence[Any], path: str, whole: Any) -> Any:
-        length = self._lessons.lengths.get(path, 0)
+        length = self._rules.lengths.get(path, 0)
         if length == _SAMPLES:
             return self.concatenated(values)
         return self.by_key(values, path, whole, max(length - 1, 0) if isinstance(values[0], list) else None)
 
-    def arithmetic(self, scalars: Sequence[Scalar], path: str, whole: Any) -> Any:
-        is_known = self._lessons.recomputed.get(path) is scalars[0].function
+    def arithmetic(self, scalars: Sequence[TracedScalar], path: str, whole: Any) -> Any:
+        is_known = self._rules.recomputed.get(path) is scalars[0].function
         return self.recomputed(scalars, path, whole) if is_known else UNKNOWN
 
     def checked(self, value: Any, path: str, whole: Any) -> Any:
-        if path not in self._lessons.checked:
-            raise Unjoinable("no trial has seen it", path)
+        if path not in self._rules.checked:
+            raise CannotGather("no trial has seen it", path)
         return value

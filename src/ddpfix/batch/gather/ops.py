@@ -16,20 +16,20 @@ _ROUNDING = 2e-6
 CHANGES = "it changes when the call is split"
 
 
-class Unjoinable(Exception):
+class CannotGather(Exception):
     def __init__(self, reason: str, path: str = "") -> None:
         super().__init__(reason)
         self.reason, self.path = reason, path
 
 
-class Parts(NamedTuple):
+class LeafValues(NamedTuple):
     values: Sequence[Any]  # tensors are on one device by now
     sizes: Sequence[int]  # of the chunks
     old: Any = Special.ABSENT  # where forward wrote: the value before
     counts: Sequence[Any] | None = None  # where the values are means: what each is a mean over
 
 
-Join = Callable[[Parts], Any]
+GatherOp = Callable[[LeafValues], Any]
 
 
 def is_tensor(value: Any) -> bool:
@@ -42,35 +42,35 @@ def _numeric(values: Sequence[Any]) -> Sequence[Any]:
             return values
     elif all(isinstance(value, int | float) or hasattr(value, "astype") for value in values):
         return values
-    raise Unjoinable("the replicas' values differ in type or shape")
+    raise CannotGather("the replicas' values differ in type or shape")
 
 
-def same(parts: Parts) -> Any:
+def same(parts: LeafValues) -> Any:
     first = parts.values[0]
     if not all(are_close(value, first, _ROUNDING) for value in parts.values[1:]):
-        raise Unjoinable("it differs between the replicas")
+        raise CannotGather("it differs between the replicas")
     # Equal losses may still have different gradients.
     return mean(parts) if is_tensor(first) and first.requires_grad and first.numel() == 1 else first
 
 
-def first(parts: Parts) -> Any:
+def first(parts: LeafValues) -> Any:
     return parts.values[0]
 
 
-def total(parts: Parts) -> Any:
+def total(parts: LeafValues) -> Any:
     return functools.reduce(operator.add, _numeric(parts.values))
 
 
-def mean(parts: Parts) -> Any:
+def mean(parts: LeafValues) -> Any:
     """Over samples."""
     values, batch = _numeric(parts.values), sum(parts.sizes)
     return sum(value * (size / batch) for value, size in zip(values, parts.sizes, strict=True))
 
 
-def counted_mean(parts: Parts) -> Any:
+def counted_mean(parts: LeafValues) -> Any:
     """Over whatever the reduction counted. A chunk with nothing to count holds NaN, and is dropped."""
     if parts.counts is None:
-        raise Unjoinable("it is not a mean this time")
+        raise CannotGather("it is not a mean this time")
     values = torch.stack(list(_numeric(parts.values)))
     wide = torch.promote_types(values.dtype, torch.float32)
     counts = torch.stack([_as_count(count, values.device, wide) for count in parts.counts])
@@ -86,23 +86,23 @@ def _as_count(count: Any, device: torch.device, dtype: torch.dtype) -> torch.Ten
     )
 
 
-def largest(parts: Parts) -> Any:
+def largest(parts: LeafValues) -> Any:
     values = _numeric(parts.values)
     return functools.reduce(torch.maximum, values) if is_tensor(values[0]) else max(values)
 
 
-def smallest(parts: Parts) -> Any:
+def smallest(parts: LeafValues) -> Any:
     values = _numeric(parts.values)
     return functools.reduce(torch.minimum, values) if is_tensor(values[0]) else min(values)
 
 
-def root_sum_of_squares(parts: Parts) -> Any:
+def root_sum_of_squares(parts: LeafValues) -> Any:
     if not is_tensor(parts.values[0]):
-        raise Unjoinable("it is not a tensor")
+        raise CannotGather("it is not a tensor")
     return torch.linalg.vector_norm(torch.stack(list(_numeric(parts.values))), dim=0)
 
 
-def accumulated(parts: Parts) -> Any:
+def accumulated(parts: LeafValues) -> Any:
     """Each replica added its own share to the old value."""
     if parts.old is Special.ABSENT and all(
         type(value) is int or value is parts.old for value in parts.values
@@ -111,19 +111,19 @@ def accumulated(parts: Parts) -> Any:
             value for value in parts.values if value is not parts.old
         )  # a new key in a table of counts
     if parts.old is Special.ABSENT or parts.old is None:
-        raise Unjoinable("it had no value before")
+        raise CannotGather("it had no value before")
     old = parts.old.to(parts.values[0].device) if is_tensor(parts.old) else parts.old
     return functools.reduce(lambda sum_, value: sum_ + (value - old), _numeric(parts.values))
 
 
-def overlaid(parts: Parts) -> Any:
+def overlaid(parts: LeafValues) -> Any:
     """Each replica wrote its own elements, or only some replicas wrote."""
     if is_tensor(parts.old) and all(map(is_tensor, parts.values)):
         *values, old = _numeric([*parts.values, parts.old.to(parts.values[0].device)])
         return functools.reduce(lambda result, value: torch.where(value != old, value, result), values)
     written = [value for value in parts.values if value is not parts.old]
     if len(written) in (0, len(parts.values)):
-        raise Unjoinable("every replica wrote it")
+        raise CannotGather("every replica wrote it")
     return same(parts._replace(values=written, sizes=[1] * len(written)))
 
 
@@ -132,14 +132,14 @@ class Concatenated:
     dim: int
     fill: Any = None  # what pads the other dimensions to the longest, where they differ
 
-    def __call__(self, parts: Parts) -> Any:
+    def __call__(self, parts: LeafValues) -> Any:
         values = list(parts.values)
         if all(type(value) is torch.Size for value in values):
             return self(parts._replace(values=[torch.empty(shape, device="meta") for shape in values])).shape
         if all(type(value).__name__ == "ndarray" for value in values):
             return sys.modules["numpy"].concatenate(values, self.dim)
         if not all(map(is_tensor, values)):
-            raise Unjoinable("it is not a tensor in every replica")
+            raise CannotGather("it is not a tensor in every replica")
         return torch.cat(values if self.fill is None else self._padded(values), self.dim)
 
     def _padded(self, values: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -160,23 +160,23 @@ class Unsqueezed:
 
     dim: int
 
-    def __call__(self, parts: Parts) -> Any:
+    def __call__(self, parts: LeafValues) -> Any:
         chunks = zip(parts.values, parts.sizes, strict=True)
         return torch.cat(
             [value.unsqueeze(self.dim) if size == 1 else value for value, size in chunks], self.dim
         )
 
 
-def attempt(join: Join, parts: Parts) -> Any:
+def attempt(join: GatherOp, parts: LeafValues) -> Any:
     try:
         return join(parts)
     except torch.cuda.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
-        raise Unjoinable(f"the replicas' values do not fit together ({error})") from None
+        raise CannotGather(f"the replicas' values do not fit together ({error})") from None
 
 
-def candidates(parts: Parts, whole: Any) -> Iterator[Join]:
+def candidates(parts: LeafValues, whole: Any) -> Iterator[GatherOp]:
     """The joins that could give a value of the whole's shape."""
     shapes: list[Any] = [
         value if type(value) is torch.Size else getattr(value, "shape", None)

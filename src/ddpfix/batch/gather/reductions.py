@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from ...device_guard.operands import operands_of, writes_in_place
 from ..closeness import samples_of
 
-_MOST_DEPTH = 40
-_MOST_STACKED = 256
+_MAX_DEPTH = 40
+_MAX_STACKED = 256
 _REDUCTIONS = {
     **dict.fromkeys(("sum", "nansum", "count_nonzero"), "sum"),
     **dict.fromkeys(("max", "amax", "any"), "max"),
@@ -30,7 +30,7 @@ _NOT_ARITHMETIC = ("__get__", "__set__", "backward", "copy_", "requires_grad_")
 
 
 @dataclass(eq=False)
-class Scalar:
+class TracedScalar:
     value: Any
     reduction: str | None = None  # "sum", "mean", "max" or "min"
     count: Any = None  # for a mean: what it is over
@@ -47,15 +47,15 @@ class Scalar:
         return self.function(*args, **kwargs)
 
 
-class ScalarTrace(TorchFunctionMode):
+class ReductionTrace(TorchFunctionMode):
     def __init__(self, on_reduction: Callable[[], None] = lambda: None, keeps_samples: bool = False) -> None:
         super().__init__()
         self._on_reduction, self._keeps_samples = on_reduction, keeps_samples
         self.read_zero: set[bool] = set()  # of each scalar that Python read: whether it was zero
-        self._scalars: dict[int, Scalar] = {}
+        self._scalars: dict[int, TracedScalar] = {}
         self._kept: list[Any] = []  # so that no id is used twice
 
-    def of(self, value: Any) -> Scalar | None:
+    def of(self, value: Any) -> TracedScalar | None:
         return self._scalars.get(id(value))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -96,7 +96,7 @@ class ScalarTrace(TorchFunctionMode):
         result = func(*args, **kwargs)
         if isinstance(result, int | float) and name in _READING:
             self.read_zero.add(not result)
-        is_small = isinstance(result, torch.Tensor) and result.numel() <= _MOST_STACKED
+        is_small = isinstance(result, torch.Tensor) and result.numel() <= _MAX_STACKED
         is_new = id(result) not in self._scalars  # `loss.float()` and its kin return the tensor itself
         if (
             name not in _NOT_ARITHMETIC
@@ -105,8 +105,8 @@ class ScalarTrace(TorchFunctionMode):
             and (is_small or type(result) is float)
         ):
             depth = 1 + max(each.depth for each in known)
-            scalar = Scalar(result, function=func, arguments=arguments, depth=depth)
-            self._remember(result, Scalar(result) if depth > _MOST_DEPTH else scalar)
+            scalar = TracedScalar(result, function=func, arguments=arguments, depth=depth)
+            self._remember(result, TracedScalar(result) if depth > _MAX_DEPTH else scalar)
         return result
 
     def _with_scalars(self, value: Any) -> Any:
@@ -114,7 +114,7 @@ class ScalarTrace(TorchFunctionMode):
             return tuple(map(self._with_scalars, value))
         return self._scalars.get(id(value), value)
 
-    def _remember(self, result: Any, scalar: Scalar) -> None:
+    def _remember(self, result: Any, scalar: TracedScalar) -> None:
         self._scalars[id(result)] = scalar
         self._kept.append(result)
 
@@ -126,19 +126,19 @@ _LOSSES = {
 }
 
 
-def _reduced(result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> Scalar:
+def _reduced(result: torch.Tensor, func: Any, args: Any, kwargs: dict[str, Any]) -> TracedScalar:
     name = func.__name__
     if name in _REDUCTIONS:
         source = args[0] if args else kwargs["input"]
         count = source.isnan().logical_not().sum() if name == "nanmean" else source.numel()
-        return Scalar(result, _REDUCTIONS[name], count)
+        return TracedScalar(result, _REDUCTIONS[name], count)
     if func is not getattr(functional, name):
-        return Scalar(result)
+        return TracedScalar(result)
     given = _LOSSES[name].bind(*args, **kwargs).arguments
     reduction = "sum" if given.get("size_average") is False else given.get("reduction", "mean")
     if reduction not in ("mean", "batchmean"):
-        return Scalar(result, "sum" if reduction == "sum" else None)
-    return Scalar(result, "mean", _terms(name, given, reduction))
+        return TracedScalar(result, "sum" if reduction == "sum" else None)
+    return TracedScalar(result, "mean", _terms(name, given, reduction))
 
 
 def _terms(name: str, given: dict[str, Any], reduction: str) -> Any:

@@ -7,19 +7,19 @@ import torch
 
 from ...replicas.writes import Special, Write
 from ...utils.trees import is_plain_entry
-from ..chunk import Outcome
-from .gatherer import UNKNOWN, Joiner
+from ..chunk import ChunkResult
+from .gatherer import UNKNOWN, Gatherer
 from .learned import ANY_KEY
-from .ops import Unjoinable
+from .ops import CannotGather
 
-Joined = list[tuple[Write, Any]]
+GatheredWrites = list[tuple[Write, Any]]
 
 
-def join_writes(joiner: Joiner, whole: Outcome | None = None) -> Joined:
+def gather_writes(gatherer: Gatherer, whole: ChunkResult | None = None) -> GatheredWrites:
     """Nothing is written yet, so that a write that cannot be joined leaves no half-made change."""
-    outcomes = joiner.outcomes
+    outcomes = gatherer.outcomes
     places = {place: write for each in (*outcomes, whole) if each for place, write in each.writes.items()}
-    joined: Joined = []
+    joined: GatheredWrites = []
     unnamed: dict[str, int] = {}
     for place, write in places.items():
         written = [each.writes[place] for each in outcomes if place in each.writes]
@@ -35,33 +35,33 @@ def join_writes(joiner: Joiner, whole: Outcome | None = None) -> Joined:
         if _names_a_gpu(write.key):
             joined += [(each, each.value) for each in written[:1]]
         elif isinstance(write.holder, set) and write.key is Special.APPENDED:
-            joined.append((write, [joiner.brought_home(item) for value in values for item in value]))
+            joined.append((write, [gatherer.brought_home(item) for value in values for item in value]))
         elif write.key is Special.APPENDED and all(map(is_plain_entry, values)):
-            joined.append((write, _log_entries(values, expected, joiner, path)))
+            joined.append((write, _log_entries(values, expected, gatherer, path)))
         elif path in unnamed and type(write.value) is int:  # a table of counts
-            parts = joiner.parts(values, write.old)
-            joined.append((write, joiner.leaf(parts, path + ANY_KEY, expected, None)))
+            parts = gatherer.parts(values, write.old)
+            joined.append((write, gatherer.leaf(parts, path + ANY_KEY, expected, None)))
         elif len(written) == 1 and write.old is Special.ABSENT and path in unnamed:
-            joined.append((write, joiner.checked(joiner.brought_home(written[0].value), path, expected)))
+            joined.append((write, gatherer.checked(gatherer.brought_home(written[0].value), path, expected)))
         else:
             path = f"{path}#{unnamed[path]}" if path in unnamed else path
-            joined.append((write, _joined(joiner, write, values, path, expected)))
+            joined.append((write, _joined(gatherer, write, values, path, expected)))
     return joined
 
 
-def _joined(joiner: Joiner, write: Write, values: list[Any], path: str, whole: Any) -> Any:
+def _joined(gatherer: Gatherer, write: Write, values: list[Any], path: str, whole: Any) -> Any:
     if write.key is Special.VALUES:  # `join` would answer a copy of the model's tensor with the original
         try:
-            return joiner.leaf(joiner.parts(values, write.old), path, whole, None)
-        except Unjoinable as error:
-            raise Unjoinable(error.reason, path) from None
-    return joiner.join(values, path, whole, write.old)
+            return gatherer.leaf(gatherer.parts(values, write.old), path, whole, None)
+        except CannotGather as error:
+            raise CannotGather(error.reason, path) from None
+    return gatherer.join(values, path, whole, write.old)
 
 
-def _log_entries(values: Sequence[list[Any]], whole: Any, joiner: Joiner, path: str) -> list[Any]:
+def _log_entries(values: Sequence[list[Any]], whole: Any, gatherer: Gatherer, path: str) -> list[Any]:
     """Entries such as devices and shapes describe a replica. Where they differ from the whole's, all stay."""
     is_equal = all(value == values[0] for value in values)
-    if joiner.logs_once(path, None if whole is UNKNOWN else values[0] == whole) and is_equal:
+    if gatherer.logs_once(path, None if whole is UNKNOWN else values[0] == whole) and is_equal:
         return values[0]
     return [item for value in values for item in value]
 

@@ -34,7 +34,7 @@ _NOISY = (
     | {"batch_norm", "multi_head_attention_forward", "scaled_dot_product_attention"}
 )
 _CHOOSING = ("argmax", "argmin")
-_MOST_DRAWS = 10_000
+_MAX_DRAWS = 10_000
 _GOLDEN = 0.6180339887
 _BATCH_NORM = inspect.signature(nn.functional.batch_norm)
 
@@ -54,10 +54,10 @@ class Sequences(NamedTuple):
     batch: int
 
 
-class Still(TorchFunctionMode):
+class DeterministicMode(TorchFunctionMode):
     """No dropout, and fixed batch statistics. Elementwise noise is one number for each draw."""
 
-    def __init__(self, whole: "Still | None" = None) -> None:
+    def __init__(self, whole: "DeterministicMode | None" = None) -> None:
         super().__init__()
         self._statistics_of_whole: list[Any] = whole.statistics if whole else []
         self.tolerance = 0.0
@@ -83,7 +83,7 @@ class Still(TorchFunctionMode):
             raise NotForReplicas("forward calls backward()")
         if name == "retain_grad" or (name == "register_hook" and keeps_what_it_sees(args[1])):
             raise NotForReplicas("forward asks for the gradient of one of its own tensors")
-        if name in _NOISE and self.draws < _MOST_DRAWS:
+        if name in _NOISE and self.draws < _MAX_DRAWS:
             noise, line = self._noise(name, args, kwargs), calling_line()
             self.has_drawn_a_coin |= (
                 noise.numel() == 1 and not noise.is_cuda and not is_installed(line.file if line else "")

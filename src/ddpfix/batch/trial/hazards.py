@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 from ...inspection.bytecode import decoded
-from ...inspection.kinds import is_plumbing_class, is_users
+from ...inspection.kinds import is_torch_or_stdlib_class, is_users
 from ...replicas.writes import Special
-from ...reporting.locations import is_installed, is_plumbing, stack
+from ...reporting.locations import is_installed, is_torch_or_stdlib, stack
 from ...torch_private.modules import BACKWARD_HOOK_TABLES
 from ...utils.trees import tensors_in
-from ..chunk import Outcome
+from ..chunk import ChunkResult
 from ..closeness import rows_agree
 from .deterministic import keeps_what_it_sees
-from .runner import Run
+from .runner import TrialRun
 
 _ASKING = frozenset({"register_hook", "retain_grad"})
 
@@ -31,7 +31,7 @@ def gradient_hook(model: nn.Module) -> str | None:
     return None
 
 
-def changes_hooks(whole: Outcome) -> bool:
+def changes_hooks(whole: ChunkResult) -> bool:
     """A hook that removes itself initialises something, and has to see the whole batch."""
     writes = (write for write in whole.writes.values() if type(write.holder) is OrderedDict)
     return any(
@@ -39,13 +39,13 @@ def changes_hooks(whole: Outcome) -> bool:
     )
 
 
-def has_nan(whole: Outcome) -> bool:
+def has_nan(whole: ChunkResult) -> bool:
     return any(each.requires_grad and each.detach().sum().isnan() for each in tensors_in(whole.result))
 
 
-def cuts_sequences(whole: Run, chunks: Sequence[Run]) -> bool:
+def cuts_sequences(whole: TrialRun, chunks: Sequence[TrialRun]) -> bool:
     """Early in training, a mean loss hardly shows that each sequence was cut in two."""
-    for shape, *parts in zip(*(run.still.sequences for run in (whole, *chunks)), strict=False):
+    for shape, *parts in zip(*(run.mode.sequences for run in (whole, *chunks)), strict=False):
         if (
             all(part.batch == shape.batch > 1 for part in parts)
             and sum(part.length for part in parts) == shape.length
@@ -54,11 +54,11 @@ def cuts_sequences(whole: Run, chunks: Sequence[Run]) -> bool:
     return False
 
 
-def changes_scores(whole: Run, chunks: Sequence[Run], tolerance: float) -> bool:
+def changes_scores(whole: TrialRun, chunks: Sequence[TrialRun], tolerance: float) -> bool:
     """A wrong split may leave a few predicted classes as they are, and only their scores show it."""
-    if any(each.is_floating_point() and each.dim() > 1 for each in tensors_in(whole.outcome.result)):
+    if any(each.is_floating_point() and each.dim() > 1 for each in tensors_in(whole.chunk_result.result)):
         return False
-    last = [run.still.scores[-1] if run.still.scores else None for run in (whole, *chunks)]
+    last = [run.mode.scores[-1] if run.mode.scores else None for run in (whole, *chunks)]
     return rows_agree(last[1:], last[0], tolerance) is False
 
 
@@ -66,7 +66,7 @@ def caller_asks_for_gradients() -> bool:
     """Whether the user's code that is calling takes the gradient of some tensor, or hooks one."""
     for frame in stack():
         file = frame.f_code.co_filename
-        if not is_plumbing(file) and not is_installed(file):
+        if not is_torch_or_stdlib(file) and not is_installed(file):
             asks, called = _read(frame.f_code)
             helpers = (each for name in called if type(each := frame.f_globals.get(name)) is FunctionType)
             if asks or any(is_users(each) and _read(each.__code__)[0] for each in helpers):
@@ -88,7 +88,7 @@ def _read(code: CodeType) -> tuple[bool, frozenset[str]]:
     return asks, frozenset(chain[0] for chain in chains if len(chain) == 1)
 
 
-def has_result_upstream_of_another(whole: Outcome, batch: int) -> bool:
+def has_result_upstream_of_another(whole: ChunkResult, batch: int) -> bool:
     """A joined tensor stands beside its chunks, so no gradient would pass through it."""
     written = (each for write in whole.writes.values() for each in tensors_in(write.value))
     results = [*tensors_in(whole.result), *(each for each in written if each.shape[:1] == (batch,))]
@@ -96,7 +96,7 @@ def has_result_upstream_of_another(whole: Outcome, batch: int) -> bool:
     return not ends.isdisjoint(_graph(node for end in ends for node, _ in end.next_functions))
 
 
-def writes_shared_memory(whole: Outcome) -> bool:
+def writes_shared_memory(whole: ChunkResult) -> bool:
     """Each of two views would get a copy of its own, and miss what forward writes to the other."""
     written = [write.holder for write in whole.writes.values() if write.key is Special.VALUES]
     held = {id(each): each for each in whole.originals.values() if written and isinstance(each, torch.Tensor)}
@@ -108,11 +108,11 @@ def _memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
 
 
-def has_own_backward(whole: Run) -> bool:
+def has_own_backward(whole: TrialRun) -> bool:
     """Whether the user or a third party decided what some gradient is."""
-    nodes = _graph(each.grad_fn for each in tensors_in(whole.outcome.result))
+    nodes = _graph(each.grad_fn for each in tensors_in(whole.chunk_result.result))
     functions = {node._forward_cls for node in nodes if hasattr(node, "_forward_cls")}
-    return whole.still.has_hooked_a_tensor or not all(map(is_plumbing_class, functions))
+    return whole.mode.has_hooked_a_tensor or not all(map(is_torch_or_stdlib_class, functions))
 
 
 def _graph(starts: Iterable[Any]) -> Iterator[torch.autograd.graph.Node]:

@@ -9,62 +9,65 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...inspection.graph import Survey
+from ...inspection.graph import ModelGraph
 from ...inspection.kinds import Kind, kind_of
 from ...patches.patcher import Patcher
-from ...replicas.building import throwaway_of
-from ...replicas.plan import Plan
+from ...replicas.building import isolated_copy
+from ...replicas.plan import CopyPlan
 from ...replicas.shared_state import SharedState
 from ...utils.random_state import RandomState
 from ...utils.trees import tensors_in
-from ..chunk import Outcome, in_threads, making_replicas, run_replica
-from ..gather.reductions import ScalarTrace
-from ..scatter import Call, Split
-from .deterministic import NotForReplicas, Still
+from ..chunk import ChunkResult, in_threads, making_replicas, run_replica
+from ..gather.reductions import ReductionTrace
+from ..scatter import Arguments, Scatter
+from .deterministic import DeterministicMode, NotForReplicas
 
 _NEARLY_ZERO = 1e-3
 
 
 @dataclass
-class Run:
-    outcome: Outcome
-    still: Still
+class TrialRun:
+    chunk_result: ChunkResult
+    mode: DeterministicMode
     random_state: RandomState  # at its end
     weights: list[torch.Tensor] = field(default_factory=list)
 
 
-class Runner:
+class TrialRunner:
     def __init__(
         self,
         patcher: Patcher,
-        located: tuple[Plan, list[Any]],
+        located: tuple[CopyPlan, list[Any]],
         entry: str,
         devices: Sequence[torch.device],
-        call: Call,
+        call: Arguments,
     ) -> None:
         self._patcher, self._located, self._entry, self._devices = patcher, located, entry, devices
         self.model: nn.Module = located[1][0]
         self.start = RandomState(devices)
         self.keeps_activations = False
         self.inputs_given_gradients: tuple[int, ...] = ()  # by position among the call's tensors
-        self._whole: Still | None = None
+        self._whole: DeterministicMode | None = None
         self._stand_ins = dict(_stand_ins_for_zeros(self.model))
-        survey = Survey(self.model)
+        graph = ModelGraph(self.model)
         callbacks = [value for _, value in call.named() if kind_of(value) in (Kind.FUNCTION, Kind.METHOD)]
-        self._shared = SharedState(survey, Plan(survey).redirected, callbacks)
+        self._shared = SharedState(graph, CopyPlan(graph).redirected, callbacks)
 
-    def run(self, split: Split, index: int | None, device: torch.device | None = None) -> Run:
+    def run(self, split: Scatter, index: int | None, device: torch.device | None = None) -> TrialRun:
         """One chunk, or the whole batch for None."""
-        device, still = device or self._devices[index or 0], Still(None if index is None else self._whole)
-        self._whole = still if index is None else self._whole
+        device, mode = (
+            device or self._devices[index or 0],
+            DeterministicMode(None if index is None else self._whole),
+        )
+        self._whole = mode if index is None else self._whole
         weights: list[torch.Tensor] = []
         try:
-            outcome = self._run(split, index, device, still, weights)
+            chunk_result = self._run(split, index, device, mode, weights)
         except Exception as error:
-            outcome = Outcome(device, error=error)
-        run = Run(outcome, still, RandomState(self._devices), weights)
+            chunk_result = ChunkResult(device, error=error)
+        run = TrialRun(chunk_result, mode, RandomState(self._devices), weights)
         if (name := self.restore()) is not None:
-            outcome.error = NotForReplicas(f"forward writes {name}, which all replicas would share")
+            chunk_result.error = NotForReplicas(f"forward writes {name}, which all replicas would share")
         return run
 
     def restore(self) -> str | None:
@@ -74,11 +77,16 @@ class Runner:
         return self._shared.restore()
 
     def _run(
-        self, split: Split, index: int | None, device: torch.device, still: Still, weights: list[Any]
-    ) -> Outcome:
+        self,
+        split: Scatter,
+        index: int | None,
+        device: torch.device,
+        mode: DeterministicMode,
+        weights: list[Any],
+    ) -> ChunkResult:
         patcher = self._patcher
         with making_replicas():
-            root = throwaway_of(self.model, device, self._stand_ins, as_parameters=index is None)
+            root = isolated_copy(self.model, device, self._stand_ins, as_parameters=index is None)
             replica = patcher.replica(root, device, self._located, slot=None, written=None, is_watched=True)
             replica.baselines = self._stand_ins
             patcher.repair(replica)
@@ -86,12 +94,12 @@ class Runner:
         weights += [each for each in root.parameters() if each.requires_grad and each.is_leaf]
         inputs = [(each, each.requires_grad) for each in tensors_in((args, kwargs))]
         guard = patcher.sentry.guard(root, device, replica, owns_one_gpu=True)
-        trace = ScalarTrace(patcher.sentry.note_busy, keeps_samples=True)
+        trace = ReductionTrace(patcher.sentry.note_busy, keeps_samples=True)
 
-        def job() -> Outcome:
+        def job() -> ChunkResult:
             with contextlib.nullcontext() if self.keeps_activations else _no_activations():
                 return run_replica(
-                    replica, lambda: getattr(root, self._entry)(*args, **kwargs), guard, trace, below=still
+                    replica, lambda: getattr(root, self._entry)(*args, **kwargs), guard, trace, below=mode
                 )
 
         if device.type != "cuda":
@@ -99,11 +107,11 @@ class Runner:
         if (
             index is not None
         ):  # in a thread, as for real, where the script's thread-local settings are not seen
-            return in_threads([job, lambda: Outcome(device)], [device, device])[0]
-        outcome = in_threads([job], [device])[0]
+            return in_threads([job, lambda: ChunkResult(device)], [device, device])[0]
+        chunk_result = in_threads([job], [device])[0]
         gained = (each.requires_grad and each.is_leaf and not had for each, had in inputs)
         self.inputs_given_gradients = tuple(compress(count(), gained))
-        return outcome
+        return chunk_result
 
 
 def _no_activations() -> Any:

@@ -9,12 +9,12 @@ from torch import nn
 
 from ...reporting import Finding, Location
 from ...utils.trees import label, parts_of, tensors_in
-from ..chunk import Outcome
+from ..chunk import ChunkResult
 from ..closeness import are_close
-from ..gather.learned import Lessons
+from ..gather.learned import GatherRules
 from ..gather.ops import Concatenated
 from ..rules import JOINED_RESULT, SPLIT_ARGUMENT
-from ..scatter import Split
+from ..scatter import Scatter
 
 _STOCK_OPENS = (dict, list, tuple)
 
@@ -35,18 +35,22 @@ def line_of_forward(model: nn.Module) -> Location | None:
 
 
 def stock_faults(
-    split: Split, outcomes: Sequence[Outcome], whole: Outcome, lessons: Lessons, line: Location | None
+    split: Scatter,
+    outcomes: Sequence[ChunkResult],
+    whole: ChunkResult,
+    rules: GatherRules,
+    line: Location | None,
 ) -> Iterator[Finding]:
     for name, value in split.call.named():
         for problem in _argument_faults(name, value, split):
             action = "split by sample, or copied whole."
             yield SPLIT_ARGUMENT.finding("", line, problem=f"Stock DataParallel {problem}.", action=action)
-    for problem in _result_faults(outcomes, whole, lessons):
+    for problem in _result_faults(outcomes, whole, rules):
         action = "joined to the one-device result."
         yield JOINED_RESULT.finding("", line, problem=f"Stock DataParallel {problem}.", action=action)
 
 
-def _argument_faults(path: str, value: Any, split: Split) -> Iterator[str]:
+def _argument_faults(path: str, value: Any, split: Scatter) -> Iterator[str]:
     if isinstance(value, torch.Tensor):
         if path not in split.divided:
             yield f"would try to cut `{path}`, which has no batch dimension"
@@ -59,16 +63,16 @@ def _argument_faults(path: str, value: Any, split: Split) -> Iterator[str]:
         yield f"would not split `{path}`, a {type(value).__name__}"
 
 
-def _result_faults(outcomes: Sequence[Outcome], whole: Outcome, lessons: Lessons) -> Iterator[str]:
+def _result_faults(outcomes: Sequence[ChunkResult], whole: ChunkResult, rules: GatherRules) -> Iterator[str]:
     yield from _ungathered("output", whole.result)
-    for path, joins in lessons.leaves.items():
+    for path, joins in rules.leaves.items():
         if path.startswith("output") and isinstance(joins[0], Concatenated) and joins[0].fill is not None:
             yield f"could not join {path}, which each replica pads to its own longest"
     results = (tensors_in(each.result) for each in (whole, *outcomes))
     for expected, *losses in zip(*results, strict=False):
         if expected.dim() == 0 and expected.requires_grad and all(each.dim() == 0 for each in losses):
             added = sum(each.detach().to(expected.device) for each in losses)
-            if not any(are_close(each, expected, lessons.tolerance) for each in (added, added / len(losses))):
+            if not any(are_close(each, expected, rules.tolerance) for each in (added, added / len(losses))):
                 yield "would return one loss for each replica, and neither their mean nor their sum is right"
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..tags import place_of, survey, tag, tensors_in
+from ..tags import graph, place_of, tag, tensors_in
 from . import rules
 from .signature import Args, Kwargs
 
@@ -12,7 +12,7 @@ class RowByRow:
         self.name = name.removeprefix("_foreach_")
 
     def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        gpu, others = survey(tensors_in((*args, *kwargs.values())))
+        gpu, others = graph(tensors_in((*args, *kwargs.values())))
         if gpu is None or not others:
             return tag(func(*args, **kwargs), gpu)
         columns = [arg for arg in args if isinstance(arg, list | tuple)]

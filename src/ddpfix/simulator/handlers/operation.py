@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..machine import CPU, Gpu, machine
 from ..stand_ins.generators import draws_random_numbers, run_with_generator_of
-from ..tags import place_of, survey, tag, tensors_in
+from ..tags import graph, place_of, tag, tensors_in
 from . import autocast, rules
 from .moves import move
 from .signature import Args, Kwargs
@@ -22,7 +22,7 @@ class Operation:
     def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if kwargs and kwargs.get("device") is not None:
             return self.run_on_named_device(func, args, kwargs)
-        gpu, others = survey(tensors_in((*args, *kwargs.values()) if kwargs else args))
+        gpu, others = graph(tensors_in((*args, *kwargs.values()) if kwargs else args))
         if gpu is None or not others:
             return self.run(gpu, func, args, kwargs)
         if rules.follows_first_argument(self.name) and args and isinstance(args[0], Tensor):

@@ -6,12 +6,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from ..patching import Patches
-from ..tags import survey, tag, tensors_in
+from ..tags import graph, tag, tensors_in
 
 
 def _call_script(original: Any, script: Any, *args: Any, **kwargs: Any) -> Any:
     """What happens inside goes unchecked. The results are on the GPU of the arguments."""
-    gpu, others = survey(tensors_in(tree_leaves((args, kwargs))))
+    gpu, others = graph(tensors_in(tree_leaves((args, kwargs))))
     result = original(script, *args, **kwargs)
     tag(tree_leaves(result), gpu, except_aliases_of=others)
     return result
