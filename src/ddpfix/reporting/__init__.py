@@ -2,7 +2,7 @@
 
 from .findings import Finding, Rule
 from .locations import Location, calling_line
-from .report import Report
+from .report import Layout, Report
 from .reporter import Reporter
 
-__all__ = ["Finding", "Location", "Report", "Reporter", "Rule", "calling_line"]
+__all__ = ["Finding", "Layout", "Location", "Report", "Reporter", "Rule", "calling_line"]

@@ -3,13 +3,20 @@
 import json
 import textwrap
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from .findings import Finding, printable
 
 
 def _count(number: int, one: str, many: str) -> str:
     return f"{number} {one if number == 1 else many}"
+
+
+class Layout(NamedTuple):
+    """The engine and the devices, as the report names them."""
+
+    engine: str = "none"
+    devices: str = "one device"
 
 
 @dataclass(frozen=True)

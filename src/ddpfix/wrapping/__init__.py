@@ -1,10 +1,11 @@
 """Wraps a model in place: its class becomes a subclass that hands its calls to a session."""
 
 from .stock import inside_wrappers, without_compiled_wrappers
-from .subclass import Handler, handler_of, plain_class, unwrap, wrap
+from .subclass import Handler, call_plain, handler_of, plain_class, unwrap, wrap
 
 __all__ = [
     "Handler",
+    "call_plain",
     "handler_of",
     "inside_wrappers",
     "plain_class",

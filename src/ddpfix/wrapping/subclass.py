@@ -2,20 +2,22 @@
 
 import copy
 import functools
-import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
+from ..stack import CallStack
 from ..torch_private.modules import CALL, IS_REPLICA, REPLICATE, children_of
 from ..utils.subclassing import hidden_subclass, set_class
 from .methods import computing_methods
 
 _HANDLER = "_ddpfix_handler"
+_PROCESS_PICKLER = "multiprocessing.reduction"
 
 
 class Handler(Protocol):
@@ -41,6 +43,11 @@ def handler_of(model: nn.Module) -> Any:
 def plain_class(model: object) -> type:
     kind = type(model)
     return kind.__bases__[1] if _HANDLER in vars(kind) else kind
+
+
+def call_plain(model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a method as the user wrote it, past the session."""
+    return getattr(plain_class(model), name)(model, *args, **kwargs)
 
 
 def wrap(model: nn.Module, handler: Handler, plain: type | None = None) -> None:
@@ -134,7 +141,7 @@ def _reduce(model: nn.Module, protocol: int) -> Any:
     """A file gets the plain model. A child of `mp.spawn` would exchange nothing with that."""
     reduced = _plain_view(model).__reduce_ex__(protocol)
     handler = handler_of(model)
-    if handler is None or sys._getframe(1).f_globals.get("__name__") != "multiprocessing.reduction":
+    if handler is None or not any(frame.module == _PROCESS_PICKLER for frame in islice(CallStack(), 1)):
         return reduced
     make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     return make, arguments, (state, handler.recipe(is_copy=False)), items, pairs, _arrive

@@ -1,0 +1,73 @@
+"""What an engine is, and what it is given."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ..reporting import Layout
+from ..stack import CallStack
+from ..torch_private.modules import CALL
+from ..wrapping import call_plain
+
+_FORWARD = ("forward", "__call__", CALL)
+
+
+@dataclass
+class Call:
+    """One call of a prepared model's `forward`, or of another of its methods that computes.
+
+    It lives only until that call returns. An engine that moves the inputs assigns `args` and `kwargs`.
+    """
+
+    model: nn.Module
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    caller: CallStack
+    is_compiled: bool  # torch.compile was tracing when the call began
+    outer: "Call | None"  # the call of the same model, in this thread, that made this one
+
+    @property
+    def is_forward(self) -> bool:
+        """False for the model's other methods, which a stock wrapper would not see."""
+        return self.method in _FORWARD
+
+    def run_plain(self) -> Any:
+        """Run the method as the user wrote it."""
+        return call_plain(self.model, self.method, self.args, self.kwargs)
+
+
+class Engine(ABC):
+    """One way to run the calls of one model. It must not keep the model alive.
+
+    The session calls `accepts` outside `torch.compile`, and `run` inside it, so that the user's forward is
+    compiled. `run` therefore keeps its own work in functions that are marked `@uncompiled`.
+    """
+
+    def setup(self, model: nn.Module, *, is_copy: bool) -> None:  # noqa: B027
+        """At `prepare`. A deep copy may exist on one rank only, so for one it moves and sends nothing."""
+
+    @abstractmethod
+    def accepts(self, call: Call) -> bool:
+        """Whether this engine runs the call. The first in the session's list that accepts gets it."""
+
+    @abstractmethod
+    def run(self, call: Call) -> Any:
+        """The call's result."""
+
+    def covers_inner_calls(self, call: Call) -> bool:
+        """Whether the calls that `call` makes to the model run as they are, with no engine of their own."""
+        return True
+
+    def is_multi_device(self) -> bool:
+        """Whether calls may involve other devices, so that `torch.compile` must not trace past ddpfix."""
+        return False
+
+    def describe(self) -> Layout | None:
+        """For the report's first line. None if this engine is not in use."""
+        return None
+
+    def teardown(self) -> None:  # noqa: B027
+        """At `restore`, or when the model is freed. It may be called twice, and without `setup`."""

@@ -1,0 +1,55 @@
+"""What the stack shows of torch's own functions. Their names and local variables are private."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..stack import CallStack, Frame
+from .modules import CALL
+
+_CHECKPOINT = "torch.utils.checkpoint"
+
+
+def is_in_compiled_call(stack: CallStack) -> bool:
+    return any(frame.code.co_name == "compile_wrapper" for frame in stack.in_modules("torch._dynamo"))
+
+
+def is_in_checkpoint(stack: CallStack) -> bool:
+    return bool(stack.in_modules(_CHECKPOINT))
+
+
+def called_module(frame: Frame) -> nn.Module | None:
+    """The module whose hooks and forward this frame runs, if it is one of `Module.__call__`."""
+    return frame.variable("self") if frame.code.co_name == CALL else None
+
+
+def original_arguments(stack: CallStack, ddp: nn.Module) -> object:
+    """What the wrapper's running call was given. Its `forward` keeps only the moved copies."""
+    frame = next((frame for frame in stack if called_module(frame) is ddp), None)
+    return frame and (frame.variable("args"), frame.variable("kwargs"))
+
+
+def replicating_wrapper(stack: CallStack) -> nn.DataParallel | None:
+    """The `nn.DataParallel` that is making replicas now. None under `data_parallel()` or `replicate()`."""
+    owners = (frame.variable("self") for frame in stack if frame.code.co_name == "replicate")
+    return next((owner for owner in owners if isinstance(owner, nn.DataParallel)), None)
+
+
+def running_function_nodes(frames: Iterable[Frame]) -> Iterator[Any]:
+    """The autograd nodes of the custom Functions, reentrant checkpoints among them, that are in forward."""
+    for frame in frames:
+        if frame.code.co_name == "forward" and frame.code.co_varnames[:1] != ("self",):
+            context = frame.first_argument()
+            if isinstance(context, torch.autograd.function.BackwardCFunction):
+                yield context
+
+
+def running_checkpoints(stack: CallStack) -> Iterator[Any]:
+    """For each non-reentrant `checkpoint` call that is running: the object that holds its `recompute_fn`."""
+    for frame in stack.in_modules(_CHECKPOINT):
+        if "gen" in frame.code.co_varnames:
+            generator_frame = getattr(frame.variable("gen"), "gi_frame", None)
+            if generator_frame and (record := generator_frame.f_locals.get("new_frame")) is not None:
+                yield record
