@@ -8,7 +8,7 @@ import types
 
 import pytest
 
-from ..frameworks.processes import ROOT
+from ..integrations.processes import ROOT
 
 EXAMPLES = ROOT / "examples"
 NEEDS = {

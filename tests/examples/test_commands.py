@@ -8,7 +8,7 @@ import torch
 from ddpfix.simulator import OLDEST_TORCH
 
 from ..conftest import gpus, has_real_gpus
-from ..frameworks.processes import python
+from ..integrations.processes import python
 from .scripts import NEEDS, path_of
 
 long = pytest.mark.long

@@ -10,7 +10,7 @@ import torch
 import ddpfix
 from ddpfix.simulator import count_work
 
-from ..frameworks.processes import in_one_process, on_ranks
+from ..integrations.processes import in_one_process, on_ranks
 from ..oracle import assert_same_weights, weights_of
 from .scripts import edited, load, path_of, run
 

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader
 import ddpfix
 
 from ..conftest import gpus
-from ..distributed.training import batch, names, one_device, seeded, stack, train, warned
 from ..oracle import assert_same_weights, weights_of
 from ..ranks import launch, run_ranks, succeeded
+from ..training import batch, names, one_device, seeded, stack, train, warned
 
 
 def device_of(model):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ..ranks import launch, run_ranks
+from .ranks import launch, run_ranks
 
 
 def test_ranks_share_a_group_and_return_tensors():

@@ -8,7 +8,7 @@ import ddpfix
 from ddpfix.torch_private.reducer import collectives_so_far
 
 from ..ranks import run_ranks
-from .training import TINY_BUCKETS, batch, stack
+from ..training import TINY_BUCKETS, batch, stack
 
 
 def sent_before_the_first_layer(models, x, rank, skips):

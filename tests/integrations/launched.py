@@ -1,4 +1,4 @@
-"""A script for real launchers: `python -m tests.frameworks.launched FRAMEWORK FAULT FOLDER [SETTINGS]`.
+"""A script for real launchers: `python -m tests.integrations.launched FRAMEWORK FAULT FOLDER [SETTINGS]`.
 
 Each rank writes its result to FOLDER.
 """

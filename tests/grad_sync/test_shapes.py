@@ -17,7 +17,7 @@ import ddpfix
 from ..cases.case import WIDTH, TwoLayers
 from ..oracle import assert_same_weights, weights_of
 from ..ranks import launch, run_ranks, succeeded
-from .training import (
+from ..training import (
     TINY_BUCKETS,
     assert_trains_right,
     batch,

@@ -15,10 +15,10 @@ import ddpfix
 
 from ..cases.case import WIDTH
 from ..cases.reduction import WithSpare
+from ..grad_sync.programs import FailsInBackward, Failure
 from ..oracle import assert_same_weights, differing_weights, weights_of
 from ..ranks import launch, run_ranks, succeeded
-from .programs import FailsInBackward, Failure
-from .training import TINY_BUCKETS, assert_trains_right, batch, names, one_device, seeded, stack, train
+from ..training import TINY_BUCKETS, assert_trains_right, batch, names, one_device, seeded, stack, train
 
 WRAPPINGS = {
     "prepare": lambda model: ddpfix.prepare(model, **TINY_BUCKETS),

@@ -9,7 +9,7 @@ from .checks import assert_names_the_fault, assert_trained_right
 from .launched import results_in
 from .processes import python
 
-SCRIPT = ["-m", "tests.frameworks.launched"]
+SCRIPT = ["-m", "tests.integrations.launched"]
 long = pytest.mark.long
 
 

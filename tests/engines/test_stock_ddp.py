@@ -14,7 +14,7 @@ from ddpfix.torch_private import reducer
 from ..cases.reduction import WithSpare
 from ..oracle import assert_same_weights, weights_of
 from ..ranks import launch, run_ranks, succeeded
-from .training import batch, one_device, seeded, stack, train, warned
+from ..training import batch, one_device, seeded, stack, train, warned
 
 
 @pytest.mark.parametrize("name", reducer.REQUIRED_NAMES + reducer.OPTIONAL_NAMES)

@@ -14,7 +14,7 @@ from ..cases.case import WIDTH, TwoLayers
 from ..cases.reduction import WithSpare
 from ..oracle import assert_same_weights
 from ..ranks import launch, run_ranks, succeeded
-from .training import batch, one_device, seeded, stack, train, warned
+from ..training import batch, one_device, seeded, stack, train, warned
 
 
 def only_warning(run, name, **settings):

@@ -9,10 +9,10 @@ from torch import nn
 
 import ddpfix
 
-from .cases import CASES
-from .cases.case import TwoLayers
-from .conftest import gpus
-from .healthy import HEALTHY
+from ..cases import CASES
+from ..cases.case import TwoLayers
+from ..conftest import gpus
+from ..healthy import HEALTHY
 
 # The finding, and a part of its source line or the name of one of its parameters.
 EXPECTED = {

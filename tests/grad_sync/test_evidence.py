@@ -15,8 +15,8 @@ from ddpfix.reporting import Reporter
 from ..cases import CASES
 from ..cases.case import WIDTH, TwoLayers, plain_step
 from ..cases.reduction import WithSpare
+from ..training import assert_trains_right, batch, finding, names, stack
 from .test_cases import ADVICE
-from .training import assert_trains_right, batch, finding, names, stack
 
 SPARE = ("spare.bias", "spare.weight")
 

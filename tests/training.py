@@ -5,10 +5,10 @@ from torch import nn
 
 import ddpfix
 
-from ..cases import Case
-from ..cases.case import WIDTH
-from ..oracle import assert_same_weights, reference_weights, trained_weights, weights_of
-from ..ranks import launch, succeeded
+from .cases import Case
+from .cases.case import WIDTH
+from .oracle import assert_same_weights, reference_weights, trained_weights, weights_of
+from .ranks import launch, succeeded
 
 TINY_BUCKETS = {"bucket_cap_mb": 1e-6}  # one to a tensor
 
