@@ -1,12 +1,16 @@
-"""Moves a model to another device, together with the state of optimizers that were made for it."""
+"""Moves a call's inputs to a device, or a model together with the state of its optimizers."""
 
 import gc
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .trees import map_tensors
+from .trees import map_tensors, tensors_in
+
+Inputs = TypeVar("Inputs")
 
 
 def device_of(model: nn.Module) -> torch.device | None:
@@ -15,6 +19,20 @@ def device_of(model: nn.Module) -> torch.device | None:
         for tensor in tensors:
             return tensor.device
     return None
+
+
+def input_filter(inputs: object) -> Callable[[torch.Tensor], bool]:
+    """Tells which tensors among `inputs` go to the model's GPU.
+
+    Beside tensors on a GPU, those on the CPU are there on purpose, as sequence lengths are, and stay.
+    """
+    has_gpu_tensor = any(tensor.is_cuda for tensor in tensors_in(inputs))
+    return lambda tensor: tensor.is_cuda or not has_gpu_tensor
+
+
+def move_inputs(inputs: Inputs, device: torch.device) -> Inputs:
+    should_move = input_filter(inputs)
+    return map_tensors(lambda tensor: tensor.to(device) if should_move(tensor) else tensor, inputs)
 
 
 def move_model(model: nn.Module, device: torch.device) -> None:
