@@ -8,8 +8,8 @@ from torch import nn
 
 from . import options as checks
 from .diagnosis import examine
+from .engines.placement import is_one_rank
 from .grad_sync.keywords import check_ddp_kwargs
-from .integrations.frameworks import is_one_rank
 from .options import Options
 from .reporting import Report, Reporter
 from .rules import SKIPPABLE
@@ -65,7 +65,7 @@ def prepare(
 
     session = Session(inner, options)
     if example is not None:
-        _take_over(examine(inner, example, options), session.reporter)
+        _add_findings_of_example(examine(inner, example, options), session.reporter)
     parts = [handler for module in inner.modules() if (handler := handler_of(module)) is not None]
     session.open(inner, ddp=ddp)
     for part in parts:  # one engine for the whole
@@ -92,8 +92,8 @@ def restore(model: Model) -> Model:
     return model
 
 
-def _take_over(found: Report, reporter: Reporter) -> None:
-    """An example's findings. Those about splitting warn only where a call could be split."""
+def _add_findings_of_example(found: Report, reporter: Reporter) -> None:
+    """Add what an example showed. A warning about splitting applies only where a call could be split."""
     reporter.ddp_kwargs, reporter.ddp_evidence = found.ddp_kwargs, found.ddp_evidence
     for finding in found.findings:
         if finding.patched or (torch.cuda.device_count() > 1 and not is_one_rank()):

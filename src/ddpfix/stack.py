@@ -36,8 +36,8 @@ class CallStack:
     """The functions that are running in this thread, innermost first.
 
     The stack is walked at the first question and never again, so ask in the thread that made this object,
-    before the function that made it returns. ddpfix's own frames are left out: one of them holds this
-    object, and the cycle would keep its tensors alive.
+    before the function that made it returns. ddpfix's own frames are left out. If this object is passed
+    down to the function that asks, call `release` afterwards: the frames in between form a cycle with it.
     """
 
     def __init__(self) -> None:
@@ -56,6 +56,9 @@ class CallStack:
                     self._frames.append(Frame(frame, module))
                 frame = frame.f_back
         return iter(self._frames)
+
+    def release(self) -> None:
+        self._frames = []
 
     def in_modules(self, *prefixes: str) -> list[Frame]:
         """The frames of Python modules whose names start with one of `prefixes`."""

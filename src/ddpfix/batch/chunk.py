@@ -1,155 +1,130 @@
-"""Runs replicas in torch's threads, in the caller's modes, and collects what each did."""
+"""Runs replicas on their chunks, in torch's threads and in the caller's modes, and collects what each did."""
 
 import contextlib
 import contextvars
 import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
 from torch.nn.parallel import parallel_apply
 from torch.overrides import TorchFunctionMode
 
-from ..device_guard.guard import DeviceGuard
 from ..device_guard.suspension import suspended_in
+from ..patches.patcher import Patcher
 from ..replicas.keep_alive import ReplicaKeepAlive
-from ..replicas.replica import Replica
-from ..replicas.writes import Special, Write
-from ..torch_private.modules import FORMER_PARAMETERS
+from ..replicas.replica import Replica, in_replica
+from ..replicas.writes import Write, WriteKey
 from ..utils.random_state import RandomState
 from .gather.reductions import ReductionTrace, TracedScalar
 
-_local = threading.local()
-
-
-def is_in_replica() -> bool:
-    return getattr(_local, "depth", 0) > 0
-
-
-@contextlib.contextmanager
-def in_replica() -> Iterator[None]:
-    """Prepared models that are called in here start no engine of their own."""
-    _local.depth = getattr(_local, "depth", 0) + 1
-    try:
-        yield
-    finally:
-        _local.depth -= 1
+Result = TypeVar("Result")
 
 
 @dataclass
 class ChunkResult:
+    """What one replica's forward returned or raised, and what it wrote."""
+
     device: torch.device
     result: Any = None
     error: BaseException | None = None
-    writes: dict[Any, Write] = field(default_factory=dict)
-    originals: dict[int, Any] = field(default_factory=dict)
-    watched: dict[int, torch.Tensor] = field(default_factory=dict)  # copies, by the id of the original
+    writes: dict[Any, Write] = field(default_factory=dict)  # by `Write.place`
+    originals: dict[int, Any] = field(default_factory=dict)  # by the id of the replica's copy
+    tracked: dict[int, torch.Tensor] = field(default_factory=dict)  # copies, by the id of the original
     trace: ReductionTrace | None = None
     keep_alive: ReplicaKeepAlive | None = None
-    kept: Any = None  # what `originals` has the ids of
+    copies: object = None  # held so that the ids in `originals` stay in use
 
-    def scalar(self, value: Any) -> Any:
-        """How the value was computed, where that is known. Else the value."""
-        return (
-            value if isinstance(value, TracedScalar) or self.trace is None else self.trace.of(value) or value
-        )
+    def traced(self, value: Any) -> Any:
+        """The `TracedScalar` that says how `value` was computed, or else `value`."""
+        if isinstance(value, TracedScalar) or self.trace is None:
+            return value
+        return self.trace.of(value) or value
 
-    def unwritten(self, write: Write) -> Any:
-        """What this replica holds where another wrote."""
-        return self.watched.get(id(write.holder), write.old) if write.key is Special.VALUES else write.old
+    def value_at(self, write: Write) -> Any:
+        """What this replica holds at the place of a write, which may be another replica's."""
+        if write.place in self.writes:
+            return self.writes[write.place].value
+        return self.tracked.get(id(write.holder), write.old) if write.key is WriteKey.VALUES else write.old
 
-    def kept_whole(self, tensor: torch.Tensor) -> torch.Tensor:
+    def keeping_replica_alive(self, tensor: torch.Tensor) -> torch.Tensor:
         is_ours = tensor.device == self.device or not tensor.is_cuda
-        return self.keep_alive.extend_over(tensor) if self.keep_alive and is_ours else tensor
+        return self.keep_alive.attach_to(tensor) if self.keep_alive and is_ours else tensor
 
 
-def run_replica(
+def run_chunk(
+    patcher: Patcher,
     replica: Replica,
-    function: Callable[[], Any],
-    guard: DeviceGuard | None,
+    forward: Callable[[], Any],
     trace: ReductionTrace | None,
     *,
-    quiet: Sequence[nn.Module] = (),
-    below: TorchFunctionMode | None = None,
+    may_suspend_modes: bool = False,
+    outer_mode: TorchFunctionMode | None = None,
 ) -> ChunkResult:
-    watch = replica.watch
-    chunk_result = ChunkResult(replica.device, originals=watch.originals, kept=(watch.kept, replica.copies))
-    chunk_result.trace = trace
-    chunk_result.keep_alive = ReplicaKeepAlive(replica.undo) if replica.plan.has_cycles else None
+    """In the replica's thread. An error is returned, to be raised in the caller's thread.
 
-    def traced() -> Any:
-        modes: list[TorchFunctionMode] = [each for each in (guard, trace) if each]
-        with trace or contextlib.nullcontext(), suspended_in(quiet if modes else (), modes, replica.device):
-            return function()
+    `outer_mode` sees each operation last, once the guard has put its operands on one device.
+    """
+    root, device, tracker, policy = replica.root, replica.device, replica.tracker, patcher.policy
+    chunk = ChunkResult(
+        device, originals=tracker.originals, copies=(tracker.kept, replica.copies), trace=trace
+    )
+    chunk.keep_alive = ReplicaKeepAlive(replica.cycle_breakers) if replica.plan.has_cycles else None
+    guard = None
+    if replica.role.is_observed or policy.expects_mismatch(replica.objects[0], "forward", is_replicated=True):
+        guard = patcher.guard(root, device, replica.operand_substitutes, owns_one_gpu=True)
+    modes: list[TorchFunctionMode] = [mode for mode in (guard, trace) if mode]
+    unguarded = policy.unguarded_parts(root) if modes and may_suspend_modes else []
+
+    def traced_forward() -> Any:
+        with trace or contextlib.nullcontext(), suspended_in(unguarded, modes, device):
+            return forward()
 
     try:
-        with in_replica(), below or contextlib.nullcontext():
-            chunk_result.result = guard.run(traced, (), {}) if guard else traced()
-    except BaseException as error:  # it is raised again in the caller's thread
-        chunk_result.error = error
+        with in_replica(), outer_mode or contextlib.nullcontext():
+            chunk.result = guard.run(traced_forward) if guard else traced_forward()
+    except BaseException as error:
+        chunk.error = error
     else:
-        chunk_result.writes = {write.place: write for write in watch.writes()}
-        chunk_result.watched = watch.tensors()
-    return chunk_result
+        chunk.writes = {write.place: write for write in tracker.writes()}
+        chunk.tracked = tracker.tensors()
+    return chunk
 
 
-class CallersModes:
-    """torch's threads keep the grad mode, but forget inference mode and the autocast dtype."""
+class CallerModes:
+    """The thread-local settings of a call. torch's threads forget inference mode and the autocast dtype."""
 
     def __init__(self) -> None:
-        self._is_inference, self.is_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        self._is_inference, self.is_grad_enabled = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         kinds = filter(torch.is_autocast_enabled, ("cuda", "cpu"))
         self._casts = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds]
         self._variables = contextvars.copy_context()
 
-    def run(self, job: Callable[[], Any]) -> Any:
+    def run(self, job: Callable[[], Result]) -> Result:
         with contextlib.ExitStack() as modes:
             if self._is_inference:
                 modes.enter_context(torch.inference_mode())
-            modes.enter_context(torch.set_grad_enabled(self.is_grad))
+            modes.enter_context(torch.set_grad_enabled(self.is_grad_enabled))
             for kind, dtype in self._casts:
                 modes.enter_context(torch.autocast(kind, dtype))
             return self._variables.copy().run(job)
 
 
-def in_threads(
-    jobs: Sequence[Callable[[], ChunkResult]], devices: Sequence[torch.device]
-) -> list[ChunkResult]:
-    modes = CallersModes()
+Job = Callable[[], ChunkResult]
+
+
+def in_threads(jobs: Sequence[Job], devices: Sequence[torch.device]) -> list[ChunkResult]:
+    """As `parallel_apply` does, this runs a single job in the caller's thread."""
+    modes = CallerModes()
     workers: Any = [functools.partial(modes.run, job) for job in jobs]
     return parallel_apply(workers, [()] * len(jobs), devices=list(devices))
 
 
-def in_turn(jobs: Sequence[Callable[[], ChunkResult]], devices: Sequence[torch.device]) -> list[ChunkResult]:
-    """Each replica draws the same numbers on the host, as the one device would have."""
-    start, outcomes = RandomState(()), []
+def in_turn(jobs: Sequence[Job], devices: Sequence[torch.device]) -> list[ChunkResult]:
+    """One after another, so that each replica draws on the host the numbers that one device would."""
+    start, chunks = RandomState(()), []
     for job, device in zip(jobs, devices, strict=True):
         start.restore()
-        outcomes += in_threads([job], [device])
-    return outcomes
-
-
-@contextlib.contextmanager
-def making_replicas() -> Iterator[None]:
-    """Copies get a graph, since forward may turn gradients on, and versions, which show writes."""
-    with in_replica(), torch.inference_mode(False), torch.enable_grad():
-        yield
-
-
-def keep_unused_gradients_none(replica: nn.Module, count: int) -> None:
-    """torch's Broadcast hands zeros to a parameter that no replica used, and weight decay erodes it."""
-    copies = (copy for module in replica.modules() for copy in vars(module)[FORMER_PARAMETERS].values())
-    broadcast = next((copy.grad_fn for copy in copies if copy.grad_fn is not None), None)
-
-    def without_zeros(to_weights: Any, from_replicas: Any) -> Any:
-        size = len(from_replicas) // count
-        is_used = [any(each is not None for each in from_replicas[index::size]) for index in range(size)]
-        if all(is_used) or len(to_weights) != size:
-            return None
-        return tuple(gradient if used else None for gradient, used in zip(to_weights, is_used, strict=True))
-
-    if broadcast is not None:
-        broadcast.register_hook(without_zeros)
+        chunks += in_threads([job], [device])
+    return chunks

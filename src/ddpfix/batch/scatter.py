@@ -2,16 +2,18 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from ..inspection.edges import MAX_ITEMS
 from ..inspection.kinds import Kind, kind_of
-from ..replicas.replica import Replica
+from ..replicas.replica import Isolated, Replica
 from ..replicas.tensor_copies import MAX_KEPT_ELEMENTS
-from ..replicas.writes import TrackedTensor
+from ..replicas.writes import ARGUMENT_PREFIX, TrackedTensor
+from ..utils.devices import input_filter
 from ..utils.trees import ATOMS, Attribute, map_tensors, parts_of, rebuilt, tensors_in
 
 _MAX_DEPTH = 12
@@ -19,54 +21,69 @@ _OPEN_KINDS = (Kind.DICT, Kind.LIST, Kind.TUPLE, Kind.OBJECT)
 
 
 class Arguments(NamedTuple):
+    """The arguments of one call, with the names that `split=` knows them by."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     names: tuple[str, ...]  # of the positional arguments
+
+    @classmethod
+    def of(cls, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Arguments":
+        try:
+            parameters = list(inspect.signature(model.forward).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        return cls(
+            args, kwargs, tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+        )
 
     def named(self) -> Iterator[tuple[str, Any]]:
         for index, value in enumerate(self.args):
             yield (self.names[index] if index < len(self.names) else str(index)), value
         yield from self.kwargs.items()
 
-
-def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return ()
-    return tuple(each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD)
+    def tensors(self) -> Iterator[torch.Tensor]:
+        return tensors_in((self.args, self.kwargs))
 
 
 @dataclasses.dataclass
-class _Argument:
+class _Part:
+    """An argument, or something inside one."""
+
     path: str
     value: Any
-    parts: dict[Any, "_Argument"] | None = None
+    parts: dict[Any, "_Part"] | None = None
     is_named: bool = False  # by `split=`
     dim: int | None = None  # along which it is split
 
 
 class Scatter:
-    def __init__(self, call: Arguments, overrides: Mapping[str, int | None], most_chunks: int) -> None:
-        self.call, self._overrides = call, overrides
-        self._seen: dict[int, _Argument] = {}
-        self._arguments = [self._read(name, value, 0) for name, value in call.named()]
-        self.batch = self._batch_size()
-        count = min(most_chunks, self.batch)
-        self.sizes = tuple(self.batch // count + (index < self.batch % count) for index in range(count))
-        self.divided: dict[str, int] = {}  # path: dim
+    """How one call's arguments divide into chunks. It is a guess until a trial has checked it.
+
+    An object that is passed twice stays one object in each chunk. The arguments are never changed.
+    """
+
+    def __init__(self, arguments: Arguments, overrides: Mapping[str, int | None], max_chunks: int) -> None:
+        self.arguments, self._overrides = arguments, overrides
+        self._seen: dict[int, _Part] = {}
+        self._roots = [self._read(name, value, 0) for name, value in arguments.named()]
+        self.batch_size = self._find_batch_size()
+        count = min(max_chunks, self.batch_size)
+        self.sizes = tuple(
+            self.batch_size // count + (index < self.batch_size % count) for index in range(count)
+        )
+        self.dims: dict[str, int] = {}  # path: dim
         self.is_guess = False
         self.constants: list[Any] = []  # they may choose a branch, or be new on every call
-        shape = tuple(entry for argument in self._arguments for entry in self._decide(argument))
-        breaks_pairs = self.batch % 2 == 0 and any(size % 2 for size in self.sizes)
+        shape = tuple(entry for argument in self._roots for entry in self._decide(argument))
+        breaks_pairs = self.batch_size % 2 == 0 and any(size % 2 for size in self.sizes)
         self.structure = (shape, count, len(set(self.sizes)) == 1, 1 in self.sizes, breaks_pairs)
-        # Beside tensors on a GPU, those on the CPU are there on purpose: sequence lengths.
-        self._moves_cpu_tensors = not any(_is_gpu_tensor(each.value) for each in self._seen.values())
+        self._should_move = input_filter([each.value for each in self._seen.values() if each.parts is None])
 
-    def _read(self, path: str, value: Any, depth: int) -> _Argument:
+    def _read(self, path: str, value: Any, depth: int) -> _Part:
         if type(value) not in ATOMS and id(value) in self._seen:
             return self._seen[id(value)]
-        argument = _Argument(path, value)
+        argument = _Part(path, value)
         prefixes = [name for name in self._overrides if path == name or path.startswith(f"{name}.")]
         if prefixes:
             argument.is_named, argument.dim = True, self._overrides[max(prefixes, key=len)]
@@ -79,7 +96,7 @@ class Scatter:
                 argument.parts = read  # only now, so that a cycle ends at an argument with no parts
         return argument
 
-    def _batch_size(self) -> int:
+    def _find_batch_size(self) -> int:
         arguments = [each for each in self._seen.values() if not each.is_named or each.dim is not None]
         tensors = [each for each in arguments if isinstance(each.value, torch.Tensor) and each.value.dim()]
         for each in tensors:
@@ -99,7 +116,7 @@ class Scatter:
         is_scalar = first.numel() == 1 and len(tensors) > 1
         return len(tensors[1].value if is_scalar else first)
 
-    def _decide(self, argument: _Argument, above: tuple[int, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    def _decide(self, argument: _Part, above: tuple[int, ...] = ()) -> Iterator[tuple[Any, ...]]:
         value = argument.value
         if id(argument) in above:
             return
@@ -108,7 +125,7 @@ class Scatter:
         elif argument.is_named and argument.dim is not None and not self._can_divide(argument):
             argument.dim = None
         if argument.dim is not None:
-            self.divided[argument.path] = argument.dim
+            self.dims[argument.path] = argument.dim
         if isinstance(value, torch.Tensor):
             yield argument.path, argument.dim, value.dim(), value.dtype, value.is_cuda
         elif argument.parts and argument.dim is None and not _is_plain_list(value):
@@ -122,21 +139,22 @@ class Scatter:
 
     def _has_one_item_to_a_sample(self, value: Any) -> bool:
         if _is_array(value):
-            return len(value.shape) > 0 and value.shape[0] == self.batch and _is_dense(value)
-        if type(value) not in (list, tuple) or len(value) != self.batch:
+            return len(value.shape) > 0 and value.shape[0] == self.batch_size and _is_dense(value)
+        if type(value) not in (list, tuple) or len(value) != self.batch_size:
             return False
         tensors = list(tensors_in(value))
-        return not tensors or not all(each.dim() and len(each) == self.batch for each in tensors)
+        return not tensors or not all(each.dim() and len(each) == self.batch_size for each in tensors)
 
-    def _can_divide(self, argument: _Argument) -> bool:
+    def _can_divide(self, argument: _Part) -> bool:
         if not _is_array(argument.value):
             return argument.dim == 0 and self._has_one_item_to_a_sample(argument.value)
         if not argument.value.shape:
             return False
-        if _length(argument) != self.batch:
+        if _length(argument) != self.batch_size:
             raise ValueError(
                 f"ddpfix: split= divides `{argument.path}` along dim {argument.dim}, of length "
-                f"{_length(argument)}, but the batch has {self.batch} samples. Give None to copy it whole."
+                f"{_length(argument)}, but the batch has {self.batch_size} samples. "
+                "Give None to copy it whole."
             )
         return True
 
@@ -147,7 +165,7 @@ class Scatter:
             for each in self._seen.values()
             if isinstance(each.value, torch.Tensor)
         }
-        guessed = [path for path in self.divided if path in shapes]
+        guessed = [path for path in self.dims if path in shapes]
         if self._overrides or not guessed:
             return
         if len(first := shapes[guessed[0]]) > 1:
@@ -160,23 +178,23 @@ class Scatter:
         if states := {
             path: 1
             for path, shape in shapes.items()
-            if path != guessed[0] and len(shape) > 2 and shape[1] == self.batch
+            if path != guessed[0] and len(shape) > 2 and shape[1] == self.batch_size
         }:
             yield states
-        if len(self.divided) > 1:
-            yield from ({path: None} for path in reversed(self.divided))
+        if len(self.dims) > 1:
+            yield from ({path: None} for path in reversed(self.dims))
 
     def chunk(self, index: int | None, replica: Replica) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """One replica's arguments, or all of them for None. Forward may write them: they are copies."""
-        span = slice(0, self.batch)
+        span = slice(0, self.batch_size)
         if index is not None:
             span = slice(sum(self.sizes[:index]), sum(self.sizes[: index + 1]))
         made: dict[int, Any] = {}
-        values = [self._cut(argument, span, replica, made) for argument in self._arguments]
-        count = len(self.call.args)
-        return tuple(values[:count]), dict(zip(self.call.kwargs, values[count:], strict=True))
+        values = [self._chunk_of(argument, span, replica, made) for argument in self._roots]
+        count = len(self.arguments.args)
+        return tuple(values[:count]), dict(zip(self.arguments.kwargs, values[count:], strict=True))
 
-    def _cut(self, argument: _Argument, span: slice, replica: Replica, made: dict[int, Any]) -> Any:
+    def _chunk_of(self, argument: _Part, span: slice, replica: Replica, made: dict[int, Any]) -> Any:
         value = argument.value
         if id(argument) in made or id(value) in replica.copies:
             return made.get(id(argument), replica.copies.get(id(value)))
@@ -188,30 +206,31 @@ class Scatter:
                 else value.narrow(argument.dim, span.start, span.stop - span.start)
             )
             copy = self._copy(part, replica)
-            replica.watch.add_tensors([TrackedTensor(f"argument {argument.path}", value, copy)])
+            replica.tracker.add_tensors([TrackedTensor(ARGUMENT_PREFIX + argument.path, value, copy)])
         elif argument.dim is not None and _is_array(value):
             return value[(slice(None),) * (argument.dim % value.ndim) + (span,)].copy()
         elif argument.dim is not None:
             copy = map_tensors(lambda tensor: self._copy(tensor, replica), value[span])
             if type(value) is list:
-                replica.watch.add_samples(f"argument {argument.path}", value, copy)
+                replica.tracker.add_samples(ARGUMENT_PREFIX + argument.path, value, copy)
         elif argument.parts is not None:
             copy = rebuilt(
-                value, {key: self._cut(part, span, replica, made) for key, part in argument.parts.items()}
+                value,
+                {key: self._chunk_of(part, span, replica, made) for key, part in argument.parts.items()},
             )
             if not isinstance(value, tuple):
-                replica.watch.add_holder(f"argument {argument.path}", value, copy)
+                replica.tracker.add_holder(ARGUMENT_PREFIX + argument.path, value, copy)
         else:
             return replica.device if isinstance(value, torch.device) and value.type == "cuda" else value
         if copy is not value:
-            replica.watch.originals[id(copy)] = value
-            replica.watch.kept.append(copy)
+            replica.tracker.originals[id(copy)] = value
+            replica.tracker.kept.append(copy)
         made[id(argument)] = copy
         return copy
 
     def _copy(self, tensor: torch.Tensor, replica: Replica) -> torch.Tensor:
-        device = replica.device if tensor.is_cuda or self._moves_cpu_tensors else tensor.device
-        if replica.written is None:  # a throwaway, whose graph must not reach the caller's
+        device = replica.device if self._should_move(tensor) else tensor.device
+        if isinstance(replica.role, Isolated):  # its graph must not reach the caller's
             return tensor.detach().requires_grad_(tensor.requires_grad).to(device, copy=True)
         return tensor.to(device, copy=tensor.numel() <= MAX_KEPT_ELEMENTS)
 
@@ -234,11 +253,7 @@ def _is_dense(value: Any) -> bool:
     return not isinstance(value, torch.Tensor) or (value.layout is torch.strided and not value.is_nested)
 
 
-def _is_gpu_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_cuda
-
-
-def _length(argument: _Argument) -> int:
+def _length(argument: _Part) -> int:
     shape, dim = argument.value.shape, argument.dim or 0
     if not -len(shape) <= dim < len(shape):
         raise ValueError(

@@ -1,6 +1,8 @@
 """The mode that decides, from the devices of an operation's operands, which of them to move."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -8,7 +10,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..replicas.tensor_copies import TensorCopies
-from ..torch_private.modules import version_of
+from ..reporting.locations import is_torch_or_stdlib
+from ..stack import CallStack
+from ..torch_private.frames import called_module
+from ..torch_private.modules import PACK_SEQUENCE, version_of
 from ..utils.trees import map_tensors
 from .operands import (
     UPDATE_STATISTICS,
@@ -25,34 +30,56 @@ _CPU = torch.device("cpu")
 _SAME_ON_EVERY_DEVICE = frozenset({"dtype", "ndim", "requires_grad", "shape"})
 _NEED_THE_CPU = frozenset({"__array__", "numpy"})
 
-# Told what was astray (a tensor, or a hard-coded device) and where. It answers whether to repair it.
-Witness = Callable[[Any, torch.device], bool]
+
+@dataclass(frozen=True)
+class Mismatch:
+    """An operation that would fail, or would use the wrong weights, on the call's device."""
+
+    class Cause(enum.Enum):
+        """What is wrong with the operation."""
+
+        OTHER_DEVICE = enum.auto()  # an operand is on another device
+        NAMED_GPU = enum.auto()  # the code names another GPU
+        NEEDS_CPU = enum.auto()  # an operand is on the call's GPU, and has to be on the CPU
+        ORIGINAL_WEIGHT = enum.auto()  # in a replica, an operand is one of the model's own tensors
+
+    cause: Cause
+    device: torch.device  # where the operand is, or the GPU that was named
+    stack: CallStack = field(default_factory=CallStack)
+
+
+_Cause = Mismatch.Cause
+# It reports a mismatch, and answers whether the guard may repair it.
+MismatchHandler = Callable[[Mismatch], bool]
 
 
 class DeviceGuard(TorchFunctionMode):
+    """Brings the operands of each operation to the device of one call.
+
+    It changes only operations that would otherwise raise or reach the original's weights, and only when
+    its handler agrees. An in-place write always ends up in the tensor that the user holds.
+    """
+
     def __init__(
         self,
         device: torch.device,
         copies: TensorCopies,
-        witness: Witness,
-        substitutes: Mapping[int, Any] | None = None,
+        on_mismatch: MismatchHandler,
+        substitutes: Mapping[int, Any],
         *,
         owns_one_gpu: bool,
     ) -> None:
         super().__init__()
-        self._device, self._copies, self._witness = device, copies, witness
-        self._substitutes = substitutes or {}
-        self._owns_one_gpu = owns_one_gpu  # else the script may name another one on purpose
-        self._has_spilled = self._has_asked_for_the_cpu = False
+        self._device, self._copies, self._on_mismatch = device, copies, on_mismatch
+        self._substitutes = substitutes  # a replica's tensors, by the id of the model's
+        self._owns_one_gpu = owns_one_gpu  # else the script may name another GPU on purpose
+        self._has_written_off_device = self._has_asked_for_the_cpu = False
 
-    def run(
-        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], quiet: Sequence[nn.Module] = ()
-    ) -> Any:
-        with self, suspended_in(quiet, [self], self._device):
-            result = function(*args, **kwargs)
-        if (
-            self._has_spilled and not self._has_asked_for_the_cpu
-        ):  # an accumulator that was made without a device, and then returned
+    def run(self, function: Callable[[], Any], unguarded: Sequence[nn.Module] = ()) -> Any:
+        with self, suspended_in(unguarded, [self], self._device):
+            result = function()
+        # An accumulator that forward made without a device stays on the CPU, and may be what it returns.
+        if self._has_written_off_device and not self._has_asked_for_the_cpu:
             return map_tensors(lambda tensor: tensor.to(self._device), result)
         return result
 
@@ -72,21 +99,27 @@ class DeviceGuard(TorchFunctionMode):
         self._has_asked_for_the_cpu |= name == "cpu"
         if len(operands) > 1:
             first = operands[0].device
-            if any(each.device != first for each in operands[1:]) or name == "_pack_padded_sequence":
+            if any(each.device != first for each in operands[1:]) or name == PACK_SEQUENCE:
                 return self._across_devices(func, name, args, kwargs, operands)
-        elif name in _NEED_THE_CPU and args[0].is_cuda and self._repairs(args[0], args[0].device):
+        elif name in _NEED_THE_CPU and args[0].is_cuda and self._may_move(args[0]):
             args = (args[0].cpu(), *args[1:])
         return func(*args, **kwargs)
 
-    def _repairs(self, stray: Any, device: torch.device) -> bool:
-        if not self._witness(stray, device):
+    def _may_repair(self, cause: Mismatch.Cause, device: torch.device) -> bool:
+        mismatch = Mismatch(cause, device)
+        if not self._on_mismatch(mismatch):
             return False
-        hold_during_recomputation(self)
+        hold_during_recomputation(self, mismatch.stack)
         return True
+
+    def _may_move(self, tensor: torch.Tensor) -> bool:
+        is_here = tensor.device == self._device
+        return self._may_repair(_Cause.NEEDS_CPU if is_here else _Cause.OTHER_DEVICE, tensor.device)
 
     def _substitute(self, tensor: torch.Tensor) -> torch.Tensor:
         copy = self._substitutes.get(id(tensor), tensor)
-        return copy if copy is not tensor and self._repairs(tensor, tensor.device) else tensor
+        is_original = copy is not tensor
+        return copy if is_original and self._may_repair(_Cause.ORIGINAL_WEIGHT, tensor.device) else tensor
 
     def _with_own_gpu(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._is_hard_coded(kwargs.get("device")):
@@ -100,7 +133,7 @@ class DeviceGuard(TorchFunctionMode):
             return False
         device = torch.device("cuda", named) if type(named) is int else torch.device(named)
         is_another = device.type == "cuda" and device.index not in (None, self._device.index)
-        return is_another and self._repairs(device, device)
+        return is_another and self._may_repair(_Cause.NAMED_GPU, device)
 
     def _across_devices(
         self, func: Any, name: str, args: Any, kwargs: Any, operands: list[torch.Tensor]
@@ -113,12 +146,12 @@ class DeviceGuard(TorchFunctionMode):
             # An in-place write has to reach the tensor that the user holds, so the others go to it.
             target = self._device if written is None else written.device
             culprit = next(each for each in bound if each.device != self._device)
-            if culprit.device.type in ("cpu", "cuda") and self._repairs(culprit, culprit.device):
+            if culprit.device.type in ("cpu", "cuda") and self._may_move(culprit):
                 strays = [each for each in bound if each.device != target]
                 moved = {id(each): self._copies.copy(each, target) for each in strays}
-                self._has_spilled |= target != self._device
+                self._has_written_off_device |= target != self._device
         lengths = lengths_of(name, args)
-        if lengths is not None and lengths.is_cuda and self._repairs(lengths, lengths.device):
+        if lengths is not None and lengths.is_cuda and self._may_move(lengths):
             moved[id(lengths)] = lengths.cpu()
         versions = [version_of(moved[id(each)]) for each in strays]
         args, kwargs = with_operands(lambda tensor: moved.get(id(tensor), tensor), args, kwargs)
@@ -128,3 +161,19 @@ class DeviceGuard(TorchFunctionMode):
             if is_statistic or version_of(moved[id(stray)]) != version:
                 stray.detach().copy_(moved[id(stray)].detach())
         return result
+
+
+def running_module(root: nn.Module | None, stack: CallStack) -> str | None:
+    """The path of the innermost module of `root` that is running under a guard. None outside the model."""
+    frames = stack.inside(DeviceGuard.run.__code__)
+    if root is None or frames is None:
+        return None
+    paths = {id(module): path for path, module in root.named_modules()}
+    torch_layer = None  # named only if none of the user's own modules is running
+    for frame in frames:
+        if not is_torch_or_stdlib(frame.code.co_filename):
+            if (path := paths.get(id(frame.first_argument()))) is not None:
+                return path
+        elif torch_layer is None:
+            torch_layer = paths.get(id(called_module(frame)))
+    return torch_layer

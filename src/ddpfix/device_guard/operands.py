@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private.modules import is_lazy
+from ..torch_private.modules import PACK_SEQUENCE, PAD_SEQUENCE, is_lazy
 
 # They cross devices by design, or read only the other tensor's shape or type.
 _CROSSING = frozenset(
@@ -18,24 +18,9 @@ _INDEXING = frozenset({"__getitem__", "__setitem__", "index_put", "index_put_"})
 _NO_CPU_SCALARS = frozenset(
     {"cat", "concat", "embedding", "equal", "hstack", "index_select", "stack", "vstack"}
 )
-_PACKED = frozenset({"_pack_padded_sequence", "_pad_packed_sequence", "gru", "lstm", "rnn_relu", "rnn_tanh"})
+_PACKED = frozenset({PACK_SEQUENCE, PAD_SEQUENCE, "gru", "lstm", "rnn_relu", "rnn_tanh"})
 _AUGMENTED = frozenset(
-    f"__i{name}__"
-    for name in [
-        "add",
-        "and",
-        "div",
-        "floordiv",
-        "lshift",
-        "mod",
-        "mul",
-        "or",
-        "pow",
-        "rshift",
-        "sub",
-        "truediv",
-        "xor",
-    ]
+    f"__i{name}__" for name in "add and div floordiv lshift mod mul or pow rshift sub truediv xor".split()
 )
 UPDATE_STATISTICS = frozenset({"batch_norm", "instance_norm"})
 
@@ -82,7 +67,7 @@ def lengths_of(name: str, args: Any) -> torch.Tensor | None:
 def bound_operands(
     name: str, args: Any, operands: list[torch.Tensor], is_on_cpu: Callable[[torch.Tensor], bool]
 ) -> list[torch.Tensor]:
-    """Those that have to be on one device."""
+    """The operands that CUDA requires to be on one device."""
     if name in _CROSSING or name.startswith("_foreach_"):
         return []
     free = [lengths_of(name, args)]

@@ -1,27 +1,31 @@
 """Keeps a mode on when backward runs part of forward again."""
 
+from collections.abc import Callable
 from typing import Any
 
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from ..reporting.locations import stack
-from ..torch_private.modules import active_modes, checkpoint_record, reentrant_checkpoint_context
+from ..stack import CallStack
+from ..torch_private.frames import running_checkpoints, running_function_nodes
+from ..torch_private.modules import active_modes
 
 _HELD = "_ddpfix_guarded"
 
 
-def hold_during_recomputation(mode: TorchFunctionMode) -> None:
+def hold_during_recomputation(mode: TorchFunctionMode, stack: CallStack) -> None:
     """Call it from forward: it covers the checkpoints and custom Functions that are running now."""
-    for frame in stack():
-        if (node := reentrant_checkpoint_context(frame)) is not None and not hasattr(node, _HELD):
+    for node in running_function_nodes(stack):
+        if not hasattr(node, _HELD):
             setattr(node, _HELD, True)
             _hold_around_node(node, mode)
-        elif (record := checkpoint_record(frame)) is not None and not hasattr(record, _HELD):
+    for record in running_checkpoints(stack):
+        if not hasattr(record, _HELD):
             setattr(record, _HELD, True)
             record.recompute_fn = _under(mode, record.recompute_fn)
 
 
-def _hold_around_node(node: Any, mode: TorchFunctionMode) -> None:
+def _hold_around_node(node: Node, mode: TorchFunctionMode) -> None:
     def enter(gradients: Any) -> None:
         mode.__enter__()
 
@@ -33,7 +37,7 @@ def _hold_around_node(node: Any, mode: TorchFunctionMode) -> None:
     node.register_hook(leave)
 
 
-def _under(mode: TorchFunctionMode, function: Any) -> Any:
+def _under(mode: TorchFunctionMode, function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         with mode:
             return function(*args)

@@ -6,7 +6,7 @@ from torch import nn
 
 from ..options import Options, check_module
 from ..patches.patcher import Patcher
-from ..reporting import Report, Reporter
+from ..reporting import Layout, Report, Reporter
 from ..unsupported import find_unsupported
 from ..wrapping import inside_wrappers
 from .example import try_example
@@ -34,8 +34,7 @@ def diagnose(model: nn.Module, example: Any = None) -> Report:
 
 
 def examine(model: nn.Module, example: Any, options: Options) -> Report:
-    reporter = Reporter(type(model).__name__, quiet=True)
-    reporter.devices = ""
+    reporter = Reporter(type(model).__name__, quiet=True, describe=lambda: Layout(devices=""))
     if (unsupported := find_unsupported(model)) is not None:
         reporter.add(unsupported.finding())
         return reporter.report()

@@ -1,4 +1,4 @@
-"""Runs the user's example on a throwaway replica, and records what only a run shows."""
+"""Runs the user's example on an isolated replica, and records what only a run shows."""
 
 import contextlib
 import functools
@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ..batch import advice
-from ..batch.chunk import in_replica, making_replicas
-from ..batch.scatter import Arguments, Scatter, positional_names
+from ..batch.plan import RunWhole, Verified
+from ..batch.scatter import Arguments, Scatter
 from ..batch.trial.trial import Trial
 from ..grad_sync.dry_run import dry_run
 from ..inspection.graph import ModelGraph
@@ -20,6 +20,7 @@ from ..options import Options
 from ..patches.patcher import Patcher
 from ..replicas.building import isolated_copy
 from ..replicas.plan import CopyPlan
+from ..replicas.replica import Isolated, in_replica, making_replicas
 from ..replicas.shared_state import SharedState
 from ..reporting import Reporter
 from ..torch_private.modules import BACKWARD_HOOK_TABLES, IS_REPLICA, is_lazy
@@ -27,7 +28,7 @@ from ..utils.devices import device_of
 from ..utils.random_state import RandomState
 from ..utils.trees import map_tensors, tensors_in
 from ..wrapping import without_compiled_wrappers
-from .imagined_gpu import EmulatedPlacement
+from .emulated_placement import EmulatedPlacement
 
 _EXAMPLE_FAILED = (
     "ddpfix: this came from running `example`, which is a tensor, a tuple of arguments, a mapping of "
@@ -94,34 +95,33 @@ def _run(
     patcher: Patcher,
     reporter: Reporter,
 ) -> Arguments | None:
-    """Gives the arguments of the example's first call to the model."""
+    """Returns the arguments of the example's first call to the model."""
     calls: list[Arguments] = []
     with making_replicas():
         twin = isolated_copy(model, home, {}, as_parameters=True)
-        replica = patcher.replica(twin, home, patcher.locate(model), slot=None, written=None, is_watched=True)
-        imagined = EmulatedPlacement(twin, patcher.sentry.witness(torch.device("cuda"), twin, ()))
-        patcher.repair(replica)
+        replica = patcher.repair(twin, home, patcher.locate(model), Isolated())
+        placement = EmulatedPlacement(twin, patcher.mismatch_handler(twin))
         for table in (vars(copy) for _, _, copy in replica.modules):
             del table[IS_REPLICA]
             table.update((name, OrderedDict()) for name in BACKWARD_HOOK_TABLES)
     held = (each for each in replica.objects if isinstance(each, torch.Tensor) and not each.is_cuda)
-    imagined.leave_on_host(
+    placement.leave_on_host(
         replica.substitutes.get(id(each), each) for each in held if id(each) not in replica.copies
     )
-    guard = patcher.sentry.guard(twin, home, replica, owns_one_gpu=False)
+    guard = patcher.guard(twin, home, replica.operand_substitutes, owns_one_gpu=False)
 
     def on_call(module: nn.Module, args: Any, kwargs: Any) -> Any:
         if not any(each.is_cuda for each in tensors_in((args, kwargs))) or home.type == "cpu":
-            args, kwargs = map_tensors(lambda each: imagined.place(each.to(home)), (args, kwargs))
+            args, kwargs = map_tensors(lambda each: placement.place(each.to(home)), (args, kwargs))
         if not calls:
-            calls.append(Arguments(_detached(args), _detached(kwargs), positional_names(model.forward)))
+            calls.append(Arguments.of(model, _detached(args), _detached(kwargs)))
         return args, kwargs
 
     hook = twin.register_forward_pre_hook(on_call, prepend=True, with_kwargs=True)
-    with imagined if home.type == "cpu" else contextlib.nullcontext():
-        dry_run(twin, functools.partial(guard.run, example, (twin,), {}), reporter)
+    with placement if home.type == "cpu" else contextlib.nullcontext():
+        dry_run(twin, lambda: guard.run(functools.partial(example, twin)), reporter)
     hook.remove()
-    for step in replica.undo:
+    for step in replica.cycle_breakers:
         step()
     return calls[0] if calls else None
 
@@ -134,17 +134,15 @@ def _try_splitting(
     reporter: Reporter,
     options: Options,
 ) -> None:
-    split = Scatter(call, options.split, 2)
-    if len(split.sizes) < 2:
+    scatter = Scatter(call, options.split, 2)
+    if len(scatter.sizes) < 2:
         reporter.note("The example has fewer than two samples, so splitting it was not tried.")
         return
     with EmulatedPlacement(model, lambda *_: True) if home.type == "cpu" else contextlib.nullcontext():
-        decision = Trial(
-            patcher, patcher.locate(model), "forward", [home, home], options.gather, split
-        ).decide()
-    if decision.may_settle and not decision.splits:
+        plan = Trial(patcher, patcher.locate(model), "forward", [home, home], scatter).run(options.gather)
+    if isinstance(plan, RunWhole) and plan.is_provisional:
         reporter.note("The example's call changes the model, so its first trial split says little.")
-    elif split.is_guess or decision.splits:
-        advice.publish(reporter, model, split, decision)
-    for path in decision.writes:
-        patcher.note_write(path, model)
+    elif scatter.is_guess or not isinstance(plan, RunWhole):
+        advice.report_plan(reporter, model, scatter, plan)
+    for path in plan.written_paths if isinstance(plan, Verified) else ():
+        patcher.on_write(model, path)

@@ -1,14 +1,22 @@
 """What an engine is, and what it is given."""
 
+import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..reporting import Layout
+from ..integrations import INTEGRATIONS
+from ..options import Options
+from ..patches.patcher import Patcher
+from ..reporting import Layout, Reporter
 from ..stack import CallStack
 from ..torch_private.modules import CALL
+from ..unsupported import Unsupported
+from ..utils.trees import tensors_in
 from ..wrapping import call_plain
 
 _FORWARD = ("forward", "__call__", CALL)
@@ -28,15 +36,39 @@ class Call:
     caller: CallStack
     is_compiled: bool  # torch.compile was tracing when the call began
     outer: "Call | None"  # the call of the same model, in this thread, that made this one
+    devices: Sequence[torch.device] = ()  # the GPUs that it may use, once an engine has chosen them
 
     @property
     def is_forward(self) -> bool:
         """False for the model's other methods, which a stock wrapper would not see."""
         return self.method in _FORWARD
 
+    @property
+    def is_batched(self) -> bool:
+        """False for a method that gets no tensor, such as `sample(n)`. Its calls to forward get an engine."""
+        return self.is_forward or any(True for _ in tensors_in((self.args, self.kwargs)))
+
     def run_plain(self) -> Any:
         """Run the method as the user wrote it."""
         return call_plain(self.model, self.method, self.args, self.kwargs)
+
+
+class EngineContext:
+    """What the engines of one model share."""
+
+    def __init__(self, options: Options, reporter: Reporter) -> None:
+        self.options, self.reporter = options, reporter
+        self.patcher = Patcher(reporter, options.skip)
+        self.observers = [found for each in INTEGRATIONS if (found := each.observer(reporter, options.skip))]
+        self.unsupported: Unsupported | None = None  # written by the session alone
+
+    @contextlib.contextmanager
+    def observing(self, call: Call) -> Iterator[None]:
+        """Let the integrations watch a forward whose loss a framework will scale."""
+        with contextlib.ExitStack() as stack:
+            for observer in self.observers:
+                stack.enter_context(observer.around_forward(call.kwargs, call.caller))
+            yield
 
 
 class Engine(ABC):

@@ -12,30 +12,35 @@ from torch import nn
 from ..comm import launcher
 from ..grad_sync.model_state import ModelState
 from ..grad_sync.process_state import supervisor
-from ..options import Options
-from ..reporting import Reporter
+from ..reporting import Layout
 from ..torch_private.reducer import active_ddp
 from ..utils.compiling import uncompiled
+from .base import Call, Engine, EngineContext
 from .ddp_driver import Driver
 from .ddp_interface import WrapperInterface
 from .external_ddp import adoption_of, wraps
 from .rank_placement import Arguments, moved_to
+from .single_device import SingleDeviceEngine
 
 
-class DistributedEngine(WrapperInterface):
+class DistributedEngine(WrapperInterface, Engine):
     """Holds the model weakly, and changes nothing until `attach`."""
 
-    def __init__(self, model: nn.Module, options: Options, reporter: Reporter) -> None:
+    def __init__(self, model: nn.Module, context: EngineContext) -> None:
+        options, reporter = context.options, context.reporter
+        self._local = SingleDeviceEngine(context, is_rank=True)
+        self._was_in_charge = False
         super().__init__(Driver(model, options, reporter))
         self._options, self._reporter = options, reporter
         self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()  # wrappers of other models
         self._is_copy = False
 
-    def attach(self, *, is_copy: bool = False) -> None:
+    def setup(self, model: nn.Module, *, is_copy: bool) -> None:
         """A deep copy, such as an average of the weights, may be made on one rank: it waits for no other."""
-        driver, model = self._driver, self._driver.live_model()
+        driver = self._driver
         self._is_copy = is_copy
         if driver.adoption is not None:
+            self._was_in_charge = self.in_charge()
             return
         with contextlib.ExitStack() as undo:
             undo.callback(driver.close)
@@ -50,12 +55,13 @@ class DistributedEngine(WrapperInterface):
             elif self._options.strategy == "ddp":
                 self._reporter.note('strategy="ddp" found one rank at prepare. torchrun starts several.')
             undo.pop_all()
+        self._was_in_charge = self.in_charge()
 
     def adopt(self, ddp: Any) -> None:
         """Best called before `attach`, so that the wrapper and not the launcher says where the model is."""
         self._driver.adopt(ddp)
 
-    def close(self) -> None:
+    def teardown(self) -> None:
         self._driver.close()
 
     def in_charge(self) -> bool:
@@ -67,17 +73,25 @@ class DistributedEngine(WrapperInterface):
     def is_called_by_a_wrapper(self) -> bool:
         return self._calling_wrapper() is not None
 
-    def call(
-        self,
-        run: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        *,
-        is_forward: bool = True,
-    ) -> Any:
-        """`is_forward` is False for the model's own methods, which a stock wrapper would not see."""
-        run, (args, kwargs), member, origin = self._enter(run, (args, kwargs), is_forward)
+    def accepts(self, call: Call) -> bool:
+        is_accepted = call.is_batched and self.in_charge()
+        self._was_in_charge |= is_accepted
+        return is_accepted
+
+    def is_multi_device(self) -> bool:
+        return self._was_in_charge
+
+    def describe(self) -> Layout | None:
+        return self._driver.layout
+
+    def run(self, call: Call) -> Any:
+        run: Callable[..., Any] = partial(self._run_local, call)
+        run, (args, kwargs), member, origin = self._enter(run, (call.args, call.kwargs), call.is_forward)
         return _leave(run(*args, **kwargs), member, origin)
+
+    def _run_local(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        call.args, call.kwargs = args, kwargs
+        return self._local.run(call)
 
     @uncompiled
     def _enter(

@@ -13,7 +13,7 @@ from ..grad_sync.keywords import Settings, chosen_group, is_group
 from ..grad_sync.model_state import ModelState, Terms
 from ..grad_sync.process_state import supervisor
 from ..options import Options
-from ..reporting import Reporter
+from ..reporting import Layout, Reporter
 from ..unsupported import Unsupported, find_unsupported
 from ..utils.devices import device_of
 from ..utils.hooks import HookSet
@@ -38,6 +38,7 @@ class Driver:
         self._options, self._reporter = options, reporter
         self._member: ModelState | None = None
         self._has_had_group = False
+        self.layout: Layout | None = None
 
     def live_model(self) -> nn.Module:
         model = self.model()
@@ -134,8 +135,8 @@ class Driver:
         return self.is_closed
 
     def describe(self, group: Any = None) -> None:
-        self._reporter.engine = "DistributedDataParallel"
-        self._reporter.devices = launcher.description(group, device_of(self.live_model()))
+        devices = launcher.description(group, device_of(self.live_model()))
+        self.layout = Layout("DistributedDataParallel", devices)
 
     def _start_stock(self, model: nn.Module, reason: str) -> None:
         keywords = stock.stock_keywords(self._reporter.ddp_kwargs, self._options.ddp_kwargs)
@@ -176,7 +177,7 @@ class Driver:
 
     def _step_aside(self, unsupported: Unsupported) -> None:
         self.close()
-        self._reporter.engine, self._reporter.devices = "none", ""
+        self.layout = Layout(devices="")
         self._reporter.add(unsupported.finding())
 
     def _terms(self, group: Any) -> Terms:

@@ -1,108 +1,126 @@
-"""Repairs the replicas that someone else's DataParallel makes. Its splitting and joining stay its own."""
+"""Someone else's `nn.DataParallel`. ddpfix repairs its replicas, and leaves its scatter and gather alone.
+
+1. `on_replicate` runs in the caller's thread as torch makes each replica, and numbers it.
+2. `run` runs in each replica's thread. It repairs the replica and calls forward.
+3. The last replica to finish writes to the model what they all wrote, and checks the split.
+"""
 
 import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..batch.chunk import CallersModes, ChunkResult, keep_unused_gradients_none, making_replicas, run_replica
-from ..batch.external import Aftermath
+from ..batch.chunk import CallerModes, ChunkResult, run_chunk
+from ..batch.external import ExternalSplits, FinishedChunk
 from ..batch.gather.reductions import ReductionTrace
-from ..batch.plan import EVERYTHING
-from ..batch.scatter import Arguments, positional_names
-from ..patches.patcher import Patcher
-from ..replicas.plan import CopyPlan
-from ..reporting import Reporter
-from ..reporting.locations import stack
+from ..batch.scatter import Arguments
+from ..replicas.building import keep_unused_gradients_none
+from ..replicas.plan import LocatedModel
+from ..replicas.replica import ALL_PATHS, Attached
+from ..reporting import Layout
+from ..stack import CallStack
+from ..torch_private.frames import replicating_wrapper
 from ..utils.trees import map_tensors
+from .base import Call, Engine, EngineContext
 
-REPLICA_INDEX = "_ddpfix_seat"
-_WATCHED_CALLS = 3
+REPLICA_INDEX = "_ddpfix_replica_index"
+_OBSERVED_CALLS = 3
 
 
 class ReplicaGroup:
-    """The replicas of one call. The last one to finish writes their state to the model."""
+    """The replicas of one call. Only they hold it, so it is freed with them."""
 
-    def __init__(self, located: tuple[CopyPlan, list[Any]], number: int) -> None:
-        self.located, self.number = located, number
-        self.modes = CallersModes()
-        callers = (frame.f_locals.get("self") for frame in stack() if frame.f_code.co_name == "replicate")
-        wrapper = next((each for each in callers if isinstance(each, nn.DataParallel)), None)
+    def __init__(self, located: LocatedModel, call_number: int, wrapper: nn.DataParallel | None) -> None:
+        self.located, self.call_number = located, call_number
+        self.modes = CallerModes()
         self.dim = wrapper.dim if wrapper is not None else 0
-        self.is_called_once = wrapper is not None and wrapper.module is located[1][0]
+        # A prepared model that is only a part of the wrapped one may be called again in the same replica.
+        self.is_called_once = wrapper is not None and wrapper.module is located.model
         self.size = 0
         self.has_started = False
-        self._finished: dict[int, tuple[ChunkResult, Arguments]] = {}
+        self._finished: dict[int, FinishedChunk] = {}
         self._lock = threading.Lock()
 
-    def finish(
-        self, index: int, chunk_result: ChunkResult, call: Arguments
-    ) -> list[tuple[ChunkResult, Arguments]]:
-        """All that the replicas did, for the last of them. Nothing for the others."""
+    def finish(self, index: int, finished: FinishedChunk) -> list[FinishedChunk]:
+        """The last replica to finish gets what they all did. The others get an empty list."""
         with self._lock:
-            self._finished[index] = chunk_result, call
+            self._finished[index] = finished
             is_last = len(self._finished) == self.size
             return [self._finished.pop(each) for each in range(self.size)] if is_last else []
 
 
-class ForeignReplicas:
-    def __init__(self, reporter: Reporter, patcher: Patcher, skip: frozenset[str]) -> None:
-        self._reporter, self._patcher = reporter, patcher
-        self._aftermath = Aftermath(reporter, patcher, skip)
-        self._forming: Callable[[], ReplicaGroup | None] = lambda: None
-        self._calls = 0
+class _ReplicaIndex(NamedTuple):
+    """Kept on a replica from `on_replicate` until its first call."""
 
-    def seat(self, model: nn.Module, replica: nn.Module) -> None:
-        """In the caller's thread, as torch makes each replica."""
-        group = self._forming()
+    group: ReplicaGroup
+    position: int
+
+
+class ExternalDataParallelEngine(Engine):
+    """Accepts the first call of each replica that torch made of the model."""
+
+    def __init__(self, context: EngineContext) -> None:
+        self._context = context
+        self._splits = ExternalSplits(context.reporter, context.patcher, context.options.skip)
+        self._newest_group: Callable[[], ReplicaGroup | None] = lambda: None
+        self._calls = self._gpu_count = 0
+
+    def on_replicate(self, model: nn.Module, replica: nn.Module) -> None:
+        group = self._newest_group()
         if group is None or group.has_started:
             self._calls += 1
-            group = ReplicaGroup(self._patcher.locate(model), self._calls)
-            self._forming = weakref.ref(group)
-        vars(replica)[REPLICA_INDEX] = group, group.size
-        group.size += 1
-        self._reporter.engine, self._reporter.devices = "DataParallel", f"{max(group.size, 2)} GPUs"
-
-    def call(self, root: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """In the replica's thread."""
-        group, index = vars(root).pop(REPLICA_INDEX)
-        group.has_started = True
-        chunk_result = self._run(group, index, root, functools.partial(run, *args, **kwargs))
-        finished = group.finish(index, chunk_result, Arguments(args, kwargs, positional_names(root.forward)))
-        if finished and all(each.error is None for each, _ in finished):
-            group.modes.run(functools.partial(self._aftermath.settle, group.located, finished, group.dim))
-        if chunk_result.error is not None:
-            raise chunk_result.error
-        return (
-            map_tensors(chunk_result.kept_whole, chunk_result.result)
-            if chunk_result.keep_alive
-            else chunk_result.result
-        )
-
-    def _run(
-        self, group: ReplicaGroup, index: int, root: nn.Module, forward: Callable[[], Any]
-    ) -> ChunkResult:
-        patcher, is_watched = self._patcher, group.number <= _WATCHED_CALLS
-        device = torch.device("cuda", torch.cuda.current_device())
-        written = EVERYTHING if group.number == 1 else self._aftermath.written
-        with making_replicas():
-            if index == 0:
-                keep_unused_gradients_none(root, group.size)
-            replica = patcher.replica(
-                root, device, group.located, slot=index, written=written, is_watched=is_watched
+            caller = CallStack()
+            group = ReplicaGroup(
+                self._context.patcher.locate(model), self._calls, replicating_wrapper(caller)
             )
-            replica.is_detached = not group.modes.is_grad
-            patcher.repair(replica)
-        if not group.is_called_once:  # its parent may call it again
-            replica.undo.clear()
-        is_guarded = is_watched or patcher.sentry.needs_guard(
-            group.located[1][0], "forward", is_replicated=True
+            self._newest_group = weakref.ref(group)
+            for observer in self._context.observers:
+                observer.on_replicate(caller)
+        vars(replica)[REPLICA_INDEX] = _ReplicaIndex(group, group.size)
+        group.size += 1
+        self._gpu_count = max(group.size, 2)
+
+    def accepts(self, call: Call) -> bool:
+        return REPLICA_INDEX in call.model.__dict__
+
+    def covers_inner_calls(self, call: Call) -> bool:
+        return False  # `run_chunk` marks the replica's thread
+
+    def run(self, call: Call) -> Any:
+        group, index = vars(call.model).pop(REPLICA_INDEX)
+        group.has_started = True
+        chunk = self._run_replica(call, group, index)
+        finished = group.finish(index, FinishedChunk(chunk, Arguments.of(call.model, call.args, call.kwargs)))
+        if finished and all(each.chunk.error is None for each in finished):
+            group.modes.run(functools.partial(self._splits.after_forward, group.located, finished, group.dim))
+        if chunk.error is not None:
+            raise chunk.error
+        return map_tensors(chunk.keeping_replica_alive, chunk.result) if chunk.keep_alive else chunk.result
+
+    def _run_replica(self, call: Call, group: ReplicaGroup, index: int) -> ChunkResult:
+        patcher, is_observed = self._context.patcher, group.call_number <= _OBSERVED_CALLS
+        written = ALL_PATHS if group.call_number == 1 else self._splits.written_tensors
+        role = Attached(index, written, is_observed, is_detached=not group.modes.is_grad_enabled)
+        if index == 0:
+            keep_unused_gradients_none(call.model, group.size)
+        replica = patcher.repair(
+            call.model, torch.device("cuda", torch.cuda.current_device()), group.located, role
         )
-        guard = patcher.sentry.guard(root, device, replica, owns_one_gpu=True) if is_guarded else None
-        trace = ReductionTrace() if is_watched or self._aftermath.needs_traces else None
-        quiet = patcher.sentry.unguarded_parts(root) if guard and not trace else []
-        return group.modes.run(functools.partial(run_replica, replica, forward, guard, trace, quiet=quiet))
+        if not group.is_called_once:
+            replica.cycle_breakers.clear()
+        trace = ReductionTrace() if is_observed or self._splits.needs_trace else None
+        forward = functools.partial(self._observed_forward, call)
+        return group.modes.run(
+            lambda: run_chunk(patcher, replica, forward, trace, may_suspend_modes=not trace)
+        )
+
+    def _observed_forward(self, call: Call) -> Any:
+        with self._context.observing(call):
+            return call.run_plain()
+
+    def describe(self) -> Layout | None:
+        return Layout("DataParallel", f"{self._gpu_count} GPUs") if self._gpu_count else None

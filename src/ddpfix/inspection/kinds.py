@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..integrations import INTEGRATIONS
 from ..reporting.locations import is_installed, is_torch_or_stdlib
 from ..utils.trees import ATOMS, HEAP_TYPE, is_plain_class
 
@@ -19,18 +20,14 @@ GPU_NAME = re.compile(r"cuda:\d+")
 PLAIN_VALUES = ATOMS - {torch.device, str}
 # They hold the model, but forward does not compute through them, and a copy would do harm.
 _NOT_HELPERS = (
-    "accelerate.accelerator",
     "ddpfix.",
-    "lightning.pytorch.trainer",
-    "pytorch_lightning.trainer",
     "torch._dynamo",
     "torch._ops",
     "torch.distributed",
     "torch.optim",
     "torch.utils.data",
     "torch.utils.tensorboard",
-    "transformers.tokenization",
-    "transformers.trainer",
+    *(prefix for integration in INTEGRATIONS for prefix in integration.shared_modules),
 )
 _STANDARD_MIXINS = ("abc", "collections.abc", "contextlib", "typing")
 _STANDARD_RECORDS = (

@@ -1,14 +1,16 @@
-"""Warns of a loss that transformers' Trainer multiplies by the number of devices."""
+"""Hugging Face transformers: its Trainer and its pipelines."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from ..reporting import Location, Reporter, Rule
-from ..reporting.locations import stack
+from ..stack import CallStack
 from ..utils.trees import tensors_in
+from .base import ForwardObserver, Integration
 
 TRAINER_SCALES_LOSS = Rule(
     name="trainer-scales-loss",
@@ -23,53 +25,68 @@ _COUNT = "num_items_in_batch"
 _READ_THE_VALUE = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__index__", "__int__"})
 
 
-class LossScaleWatch:
-    """Watches one training call for a loss that Trainer scales wrongly. Its arithmetic stays its own."""
+class Transformers(Integration):
+    """Trainer and the pipelines choose the devices. Trainer may also scale the model's loss wrongly."""
 
-    def __init__(self, reporter: Reporter, skip: frozenset[str]) -> None:
+    rules = (TRAINER_SCALES_LOSS,)
+    placing_modules = ("transformers.pipelines.", "transformers.trainer")
+    shared_modules = ("transformers.tokenization", "transformers.trainer")
+
+    def observer(self, reporter: Reporter, skip: Collection[str]) -> ForwardObserver | None:
+        return None if TRAINER_SCALES_LOSS.name in skip else _LossScaleObserver(reporter)
+
+
+class _Scaling(NamedTuple):
+    """What a Trainer will multiply the model's own loss by, and the line where it calls the model."""
+
+    factor: int
+    location: Location
+
+
+class _LossScaleObserver:
+    """Checks on one training call that forward uses Trainer's count of labels. It changes no result."""
+
+    def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        self._is_done = TRAINER_SCALES_LOSS.name in skip
-        self._scaling: tuple[int, Location] | None = None
+        self._is_done = False
+        self._scaling_at_replicate: _Scaling | None = None
 
-    def look_for_trainer(self) -> None:
-        """In the caller's thread: a replica's does not show who called."""
+    def on_replicate(self, caller: CallStack) -> None:
         if not self._is_done and torch.is_grad_enabled():
-            self._scaling = _trainers_scaling()
+            self._scaling_at_replicate = _trainers_scaling(caller)
 
-    def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_done or not isinstance(kwargs.get(_COUNT), torch.Tensor) or not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        self._is_done = True
-        scaling = _trainers_scaling() or self._scaling
+    @contextmanager
+    def around_forward(self, kwargs: dict[str, Any], caller: CallStack) -> Iterator[None]:
+        scaling = None
+        if not self._is_done and isinstance(kwargs.get(_COUNT), torch.Tensor) and torch.is_grad_enabled():
+            self._is_done = True
+            scaling = _trainers_scaling(caller) or self._scaling_at_replicate
         if scaling is None:
-            return forward(*args, **kwargs)
-        with _Follow(kwargs[_COUNT]) as count:
-            result = forward(*args, **kwargs)
+            yield
+            return
+        with _UseTracker(kwargs[_COUNT]) as count:
+            yield
         if not count.is_used:
-            factor, line = scaling
-            action = f"left as it is, so the gradients are {factor} times those of one device."
-            self._reporter.add(TRAINER_SCALES_LOSS.finding("", line, action=action))
-        return result
+            action = f"left as it is, so the gradients are {scaling.factor} times those of one device."
+            self._reporter.add(TRAINER_SCALES_LOSS.finding("", scaling.location, action=action))
 
 
-def _trainers_scaling() -> tuple[int, Location] | None:
-    """What the Trainer that is calling will multiply the model's own loss by, and where it called."""
-    for frame in stack():
-        code = frame.f_code
-        if code.co_name == "compute_loss" and frame.f_globals.get("__name__") == "transformers.trainer":
-            trainer = frame.f_locals["self"]
-            if frame.f_locals.get("labels") is not None:  # it took them out, to compute the loss itself
+def _trainers_scaling(caller: CallStack) -> _Scaling | None:
+    for frame in caller:
+        if frame.code.co_name == "compute_loss" and frame.module == "transformers.trainer":
+            trainer, names = frame.variable("self"), frame.code.co_names
+            if frame.variable("labels") is not None:  # Trainer took them out, to compute the loss itself
                 return None
-            if "num_processes" not in code.co_names or not trainer.args.average_tokens_across_devices:
+            if "num_processes" not in names or not trainer.args.average_tokens_across_devices:
                 return None
             # Older releases scale for ranks only.
-            replicas = trainer.args.n_gpu if "n_gpu" in code.co_names else 1
+            replicas = trainer.args.n_gpu if "n_gpu" in names else 1
             factor = max(replicas, trainer.accelerator.num_processes)
-            return (factor, Location(code.co_filename, frame.f_lineno)) if factor > 1 else None
+            return _Scaling(factor, frame.location) if factor > 1 else None
     return None
 
 
-class _Follow(TorchFunctionMode):
+class _UseTracker(TorchFunctionMode):
     """Sees whether a tensor, or one made from it, gets into the graph or is read as a number."""
 
     def __init__(self, tensor: torch.Tensor) -> None:

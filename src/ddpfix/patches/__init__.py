@@ -1,13 +1,17 @@
-"""One fault to a file, with its detection beside its repair."""
+"""One fault to a file, with its detection beside its repair. `patcher.py` applies them to a model."""
 
-from . import captured_submodule, dtype_probe, lost_state, stray_tensor, unregistered_module
+from .captured_submodule import CapturedSubmodule
+from .dtype_probe import DtypeProbe
+from .lost_state import LostState
 from .patch import Patch
+from .stray_tensor import StrayTensor
+from .unregistered_module import UnregisteredModule
 
 # In the order of repair: the first may give a replica new copies of weights, which the others use.
-PATCHES: tuple[Patch, ...] = (
-    lost_state.PATCH,
-    dtype_probe.PATCH,
-    captured_submodule.PATCH,
-    unregistered_module.PATCH,
-    stray_tensor.PATCH,
+PATCHES: tuple[type[Patch], ...] = (
+    LostState,
+    DtypeProbe,
+    CapturedSubmodule,
+    UnregisteredModule,
+    StrayTensor,
 )

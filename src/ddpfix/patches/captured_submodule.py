@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from ..device_guard.guard import Mismatch
 from ..inspection.edges import Key
 from ..inspection.graph import ModelGraph
 from ..inspection.kinds import Kind
@@ -32,13 +33,27 @@ _ROUTES = {
 }
 
 
-def detect(graph: ModelGraph) -> Iterator[Finding]:
-    for index, node in enumerate(graph.nodes):
-        for key, child in node.edges.items():
-            if graph.nodes[child].is_registered and key[0] != "child":
-                keys = [*(graph.nodes[step].key for step in graph.ancestry(index)), key]
-                if all(map(graph.is_used, keys)) and not _is_torchs_own(graph.objects[index]):
-                    yield _captured(graph, index, child, keys)
+class CapturedSubmodule(Patch):
+    """Redirects such references to the replica. The guard covers the routes that only a run shows."""
+
+    rule = RULE
+    repairs = frozenset({Mismatch.Cause.ORIGINAL_WEIGHT})
+
+    def detect(self, graph: ModelGraph) -> Iterator[Finding]:
+        for index, node in enumerate(graph.nodes):
+            for key, child in node.edges.items():
+                if graph.nodes[child].is_registered and key[0] != "child":
+                    keys = [*(graph.nodes[step].key for step in graph.ancestry(index)), key]
+                    if all(map(graph.is_used, keys)) and not _is_torchs_own(graph.objects[index]):
+                        yield _captured(graph, index, child, keys)
+
+    def on_replica(self, replica: Replica) -> None:
+        replica.substitutes.update(replica.copies)
+        replica.operand_substitutes = replica.copies
+
+    def on_mismatch(self, mismatch: Mismatch, module: str, location: Location | None) -> None:
+        action = "each replica's own weights are put in as it runs."
+        self.reporter.add(RULE.finding(module, location, action=action))
 
 
 def _is_torchs_own(holder: object) -> bool:
@@ -70,15 +85,3 @@ def _captured(graph: ModelGraph, index: int, child: int, keys: list[Key]) -> Fin
         action=_ACTION,
         fix=fix,
     )
-
-
-def finding(module: str, location: Location | None) -> Finding:
-    """For a route that only a run shows."""
-    return RULE.finding(module, location, action="each replica's own weights are put in as it runs.")
-
-
-def repair(replica: Replica) -> None:
-    replica.substitutes.update(replica.copies)
-
-
-PATCH = Patch(RULE, detect, repair)

@@ -1,17 +1,29 @@
 """Forward iterates over parameters, and a replica lists none."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
 from torch import nn
 
+from ..device_guard.guard import running_module
 from ..inspection.bytecode import decoded, names_in
 from ..inspection.graph import ModelGraph
 from ..replicas.replica import Replica
-from ..reporting import Finding, Location, Rule
-from ..torch_private.modules import FORMER_PARAMETERS, IS_REPLICA, is_lazy, mark_as_parameter, parameters_of
+from ..reporting import Finding, Location, Reporter, Rule, calling_line
+from ..reporting.locations import is_torch_or_stdlib
+from ..stack import CallStack
+from ..torch_private.modules import (
+    FORMER_PARAMETERS,
+    IS_REPLICA,
+    NAMED_MEMBERS,
+    PARAMETERS,
+    is_lazy,
+    mark_as_parameter,
+    parameters_of,
+)
 from .patch import Patch
 
 RULE = Rule(
@@ -24,21 +36,57 @@ RULE = Rule(
 _PROBES = frozenset({"parameters", "named_parameters"})
 
 
-def detect(graph: ModelGraph) -> Iterator[Finding]:
-    for reached in graph.code:
-        code = reached.function.__code__
-        if not _PROBES.isdisjoint(names_in(code)) and not expects_replicas(code):
-            for chain, location, is_called in decoded(code).loads:
-                if is_called and chain[-1] in _PROBES:
-                    yield finding(graph.model, reached.module, location)
+class DtypeProbe(Patch):
+    """Lists a replica's weights as its parameters, as the model's are."""
+
+    rule = RULE
+
+    def __init__(self, reporter: Reporter) -> None:
+        super().__init__(reporter)
+        self._lines_seen: set[Location | None] = set()
+
+    def detect(self, graph: ModelGraph) -> Iterator[Finding]:
+        for reached in graph.code:
+            code = reached.function.__code__
+            if not _PROBES.isdisjoint(names_in(code)) and not _expects_replicas(code):
+                for chain, location, is_called in decoded(code).loads:
+                    if is_called and chain[-1] in _PROBES:
+                        yield _finding(graph.model, reached.module, location)
+
+    def on_replica(self, replica: Replica) -> None:
+        is_detached = replica.role.is_detached
+        on_probe = functools.partial(self._on_probe, weakref.ref(replica.root))
+        for path, original, copy in replica.modules:
+            table = _ObservedTable(functools.partial(on_probe, path)) if replica.role.is_observed else {}
+            held = vars(copy)
+            for name, parameter in parameters_of(original).items():
+                tensor = table[name] = held[FORMER_PARAMETERS].get(name)
+                held.pop(name, None)
+                if tensor is not None and tensor is not parameter and not (is_detached and is_lazy(tensor)):
+                    vars(tensor).update(vars(parameter))  # tags such as `no_weight_decay`
+                    mark_as_parameter(tensor)
+                    # Under no_grad torch detaches the copies, and a probe may filter on this.
+                    if is_detached and parameter.requires_grad and not tensor.is_inference():
+                        tensor.requires_grad_()
+            # Code that knows stock replicas would look for the weights among the plain attributes.
+            held.update({PARAMETERS: table, IS_REPLICA: False})
+
+    def _on_probe(self, root_ref: "weakref.ref[nn.Module]", path: str) -> None:
+        line, root, stack = calling_line(), root_ref(), CallStack()
+        if line in self._lines_seen or root is None or running_module(root, stack) is None:
+            return
+        self._lines_seen.add(line)
+        prober = next((each.code for each in stack if not is_torch_or_stdlib(each.code.co_filename)), None)
+        if prober is None or not _expects_replicas(prober):
+            self.reporter.add(_finding(root, path, line))
 
 
-def expects_replicas(code: CodeType) -> bool:
+def _expects_replicas(code: CodeType) -> bool:
     """Such code, transformers 4's for one, has a fallback for a module that lists no parameters."""
-    return not names_in(code).isdisjoint({FORMER_PARAMETERS, IS_REPLICA, "_named_members"})
+    return not names_in(code).isdisjoint({FORMER_PARAMETERS, IS_REPLICA, NAMED_MEMBERS})
 
 
-def finding(model: nn.Module, path: str, location: Location | None) -> Finding:
+def _finding(model: nn.Module, path: str, location: Location | None) -> Finding:
     source = location.source if location else ""
     name, weight = next(model.get_submodule(path).named_parameters(), (None, None))
     action = "answered by each replica's own weights"
@@ -58,26 +106,8 @@ def finding(model: nn.Module, path: str, location: Location | None) -> Finding:
     )
 
 
-def repair(replica: Replica) -> None:
-    is_detached = replica.is_detached
-    for path, original, copy in replica.modules:
-        table = _Observed(functools.partial(replica.on_probe, path)) if replica.on_probe else {}
-        held = vars(copy)
-        for name, parameter in parameters_of(original).items():
-            tensor = table[name] = held[FORMER_PARAMETERS].get(name)
-            held.pop(name, None)
-            if tensor is not None and tensor is not parameter and not (is_detached and is_lazy(tensor)):
-                vars(tensor).update(vars(parameter))  # tags such as `no_weight_decay`
-                mark_as_parameter(tensor)
-                # Under no_grad torch detaches the copies, and a probe may filter on this.
-                if is_detached and parameter.requires_grad and not tensor.is_inference():
-                    tensor.requires_grad_()
-        # Code that knows stock replicas would look for the weights among the plain attributes.
-        held.update({"_parameters": table, IS_REPLICA: False})
-
-
-class _Observed(dict[str, Any]):
-    """Finds the probes that the bytecode does not show, deep in a library."""
+class _ObservedTable(dict[str, Any]):
+    """A module's table of parameters that reports each loop over it, which the bytecode may not show."""
 
     def __init__(self, on_probe: Callable[[], None]) -> None:
         self._on_probe = on_probe
@@ -85,6 +115,3 @@ class _Observed(dict[str, Any]):
     def items(self) -> Any:
         self._on_probe()
         return super().items()
-
-
-PATCH = Patch(RULE, detect, repair)

@@ -1,42 +1,44 @@
-"""Applies the patches to one model: inspects it, and repairs its replicas."""
+"""Applies the patches to one model: to its replicas, on its rank, and through the device guard."""
 
 import functools
-import re
 import weakref
-from collections.abc import Collection, Container
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..device_guard.guard import DeviceGuard, Mismatch, MismatchHandler, running_module
 from ..device_guard.policy import GuardPolicy
 from ..inspection.graph import ModelGraph
 from ..replicas.classes import ReplicaClasses
-from ..replicas.plan import CopyPlan
+from ..replicas.plan import CopyPlan, LocatedModel
 from ..replicas.rebinding import Rebinding
-from ..replicas.replica import Replica
+from ..replicas.replica import Attached, Isolated, Replica, making_replicas
 from ..replicas.tensor_copies import TensorCopies
-from ..reporting import Reporter
-from . import PATCHES, lost_state
+from ..reporting import Location, Reporter, calling_line
+from . import PATCHES
+from .lost_state import LostState
+from .patch import Patch
 
 
 class Patcher:
+    """The engines' one way to the patches that `skip=` leaves on. It does not keep the model alive."""
+
     def __init__(self, reporter: Reporter, skip: Collection[str]) -> None:
-        self._reporter, self._skip = reporter, skip
-        self._patches = [patch for patch in PATCHES if patch.rule.name not in skip]
-        self._copies, self._shadows = TensorCopies(), ReplicaClasses()
+        self._reporter = reporter
+        self._patches = [kind(reporter) for kind in PATCHES if kind.rule.name not in skip]
+        self.skips_any = len(self._patches) < len(PATCHES)
+        self.keeps_writes = LostState.rule.name not in skip
+        self._copies, self._classes = TensorCopies(), ReplicaClasses()
         self._plan: CopyPlan | None = None
-        self.sentry = GuardPolicy(reporter, skip, self._copies)
-
-    @property
-    def keeps_state(self) -> bool:
-        return lost_state.RULE.name not in self._skip
-
-    @property
-    def is_complete(self) -> bool:
-        return len(self._patches) == len(PATCHES)
+        self._written_paths: set[str] = set()
+        self._rank_devices: set[torch.device] = set()
+        self._mismatched_lines: set[tuple[Patch, Location | None]] = set()
+        self.policy = GuardPolicy(functools.partial(_classes_to_guard, self._patches), self._copies)
 
     def inspect(self, model: nn.Module) -> None:
+        """Report the faults that show without a call."""
         graph = ModelGraph(model)
         for patch in self._patches:
             for finding in patch.detect(graph):
@@ -44,67 +46,73 @@ class Patcher:
         for limit in graph.limits:
             self._reporter.note(f"{limit} What lies beyond is repaired only as a call meets it.")
 
-    def locate(self, model: nn.Module) -> tuple[CopyPlan, list[Any]]:
-        """The plan for the model as it is now, and the objects at its nodes."""
+    def locate(self, model: nn.Module) -> LocatedModel:
+        """The model as it is now. It is inspected again only if its structure has changed."""
         if self._plan is not None and (objects := self._plan.locate(model)) is not None:
-            return self._plan, objects
+            return LocatedModel(self._plan, objects)
         graph, stale = ModelGraph(model), self._plan
         self._plan = CopyPlan(graph)
         if stale is None or stale.signature != self._plan.signature:
-            self.sentry.look_for_strays(graph, "forward", is_replicated=True)
-        return self._plan, graph.objects
+            self.policy.inspect(graph, "forward", is_replicated=True)
+        return LocatedModel(self._plan, graph.objects)
 
-    def replica(
-        self,
-        root: nn.Module,
-        device: torch.device,
-        located: tuple[CopyPlan, list[Any]],
-        *,
-        slot: int | None,
-        written: Container[str] | None = (),
-        is_watched: bool = False,
+    def repair(
+        self, root: nn.Module, device: torch.device, source: LocatedModel, role: Attached | Isolated
     ) -> Replica:
-        """`slot` tells whose copies of constants it may reuse. None, for a throwaway, reuses none."""
-        on_probe = functools.partial(self.sentry.on_probe, weakref.ref(root)) if is_watched else None
-        return Replica(
-            root,
-            device,
-            *located,
-            functools.partial(self._own_copy, slot),
-            on_probe,
-            written,
-            written is None,
-        )
+        """Make a bare replica of `source` ready to run. See [Note: Life of a replica]."""
+        patches = self._patches
+        if isinstance(role, Isolated) and not self.keeps_writes:  # it must never write to the model
+            patches = [LostState(self._reporter), *patches]
+        with making_replicas():
+            replica = Replica(root, device, source, role, self._copies)
+            for patch in patches:
+                patch.on_replica(replica)
+            Rebinding(replica, self._classes).run()
+            replica.start_tracking_writes()
+        return replica
 
-    def repair(self, replica: Replica) -> None:
-        is_throwaway = replica.written is None
-        for patch in PATCHES:
-            if patch in self._patches or (is_throwaway and patch is lost_state.PATCH):
-                patch.repair(replica)
-        Rebinding(replica, self._shadows).run()
-        lost_state.watch_modules(replica)
+    def on_write(self, model: nn.Module, path: str) -> None:
+        if path not in self._written_paths:
+            self._written_paths.add(path)
+            for patch in self._patches:
+                patch.on_write(model, path)
 
-    def note_write(self, path: str, model: nn.Module) -> None:
-        """Report a write to the model that the bytecode did not show."""
-        if self.sentry.is_new(path) and not path.startswith("argument "):
-            graph = ModelGraph(model)
-            module = max((name for name, _ in model.named_modules() if path.startswith(name)), key=len)
-            names = re.findall(r"[A-Za-z_]\w*", path.removeprefix(module))
-            loads = (graph.line_loading(name, module) for name in names)
-            line = graph.line_storing(names[-1] if names else "") or next(filter(None, loads), None)
-            self._reporter.add(lost_state.finding(module, path, line))
+    def on_rank(self, model: nn.Module, device: torch.device) -> None:
+        if device not in self._rank_devices:
+            self._rank_devices.add(device)
+            for patch in self._patches:
+                patch.on_rank(model, device)
 
-    def close(self) -> None:
-        self.sentry.close()
+    def guard(
+        self, root: nn.Module, device: torch.device, substitutes: Mapping[int, Any], *, owns_one_gpu: bool
+    ) -> DeviceGuard:
+        """For one call of the model, or of the replica `root`."""
+        handler = self.mismatch_handler(root)
+        return DeviceGuard(device, self._copies, handler, substitutes, owns_one_gpu=owns_one_gpu)
+
+    def mismatch_handler(self, root: nn.Module) -> MismatchHandler:
+        # Checkpoints keep the guard until backward, and must not keep the replica through it.
+        return functools.partial(self._on_mismatch, weakref.ref(root))
+
+    def _on_mismatch(self, root: "weakref.ref[nn.Module]", mismatch: Mismatch) -> bool:
+        patch = next((each for each in self._patches if mismatch.cause in each.repairs), None)
+        if patch is None:
+            return False
+        self.policy.note_mismatch(mismatch.stack)
+        line = calling_line()
+        if (patch, line) not in self._mismatched_lines:
+            self._mismatched_lines.add((patch, line))
+            # A line outside the model, in the function given as `example=`, is not the model's fault.
+            if (module := running_module(root(), mismatch.stack)) is not None:
+                patch.on_mismatch(mismatch, module, line)
+        return True
+
+    def teardown(self) -> None:
+        for patch in self._patches:
+            patch.teardown()
         self._copies.clear()
-        self._plan, self._shadows = None, ReplicaClasses()
+        self._plan, self._classes = None, ReplicaClasses()
 
-    def _own_copy(self, slot: int | None, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-        if slot is None:
-            return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
-        if tensor.grad_fn is None:
-            self._copies.keep_copies_of(tensor)
-        copy = self._copies.copy(tensor, device, slot)
-        if not copy.is_cuda and not copy.requires_grad:  # the guard will be asked for it on each call
-            self._copies.keep_copies_of(copy)
-        return copy
+
+def _classes_to_guard(patches: list[Patch], graph: ModelGraph, is_replicated: bool) -> set[str]:
+    return {name for patch in patches for name in patch.classes_to_guard(graph, is_replicated)}

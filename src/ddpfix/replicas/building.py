@@ -12,8 +12,11 @@ import torch
 from torch import nn
 
 from ..torch_private.modules import (
+    BUFFERS,
+    CHILDREN,
     FORMER_PARAMETERS,
     IS_REPLICA,
+    PARAMETERS,
     REPLICATE,
     broadcast,
     buffers_of,
@@ -22,6 +25,8 @@ from ..torch_private.modules import (
     parameters_of,
 )
 from ..utils.subclassing import set_class
+
+Gradients = tuple[torch.Tensor | None, ...]
 
 
 def replicas_of(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:
@@ -44,7 +49,7 @@ def replicas_of(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Mo
 
 
 def isolated_copy(
-    model: nn.Module, device: torch.device, stand_ins: Mapping[int, torch.Tensor], *, as_parameters: bool
+    model: nn.Module, device: torch.device, initial_values: Mapping[int, torch.Tensor], *, as_parameters: bool
 ) -> nn.Module:
     """For a trial or a diagnosis: on any device, sharing no memory and no graph with the model.
 
@@ -52,7 +57,7 @@ def isolated_copy(
     """
     modules, tensors = list(model.modules()), {}
     for original in _tensors_of(modules):
-        source = stand_ins.get(id(original), original)
+        source = initial_values.get(id(original), original)
         if is_lazy(source):
             own = copy.deepcopy(source)
         else:
@@ -72,45 +77,64 @@ def _tensors_of(modules: list[nn.Module]) -> list[torch.Tensor]:
 
 
 def _tree(modules: list[nn.Module], tensors: Mapping[int, torch.Tensor]) -> nn.Module:
-    twins = {id(module): _shell(module) for module in modules}
+    copies = {id(module): _bare_copy(module) for module in modules}
     for module in modules:
-        twin = twins[id(module)]
-        former = vars(twin)[FORMER_PARAMETERS] = {}
-        listens = type(twin).__setattr__ is not nn.Module.__setattr__  # RNN layers and TorchScript do
+        replica_module = copies[id(module)]
+        former = vars(replica_module)[FORMER_PARAMETERS] = {}
+        has_own_setattr = (
+            type(replica_module).__setattr__ is not nn.Module.__setattr__
+        )  # RNN layers and TorchScript do
         for name, child in children_of(module).items():
             if child is not None:
-                _set(twin, children_of(twin), name, twins[id(child)], listens)
+                _set(replica_module, children_of(replica_module), name, copies[id(child)], has_own_setattr)
         for name, tensor in parameters_of(module).items():
             if tensor is not None:
                 former[name] = tensors[id(tensor)]
-                _set(twin, vars(twin), name, former[name], listens)
-            elif not isinstance(twin, torch.jit.ScriptModule):
-                parameters_of(twin)[name] = None
+                _set(replica_module, vars(replica_module), name, former[name], has_own_setattr)
+            elif not isinstance(replica_module, torch.jit.ScriptModule):
+                parameters_of(replica_module)[name] = None
         for name, tensor in buffers_of(module).items():
             if tensor is not None:
-                _set(twin, buffers_of(twin), name, tensors[id(tensor)], listens)
-    return twins[id(modules[0])]
+                _set(replica_module, buffers_of(replica_module), name, tensors[id(tensor)], has_own_setattr)
+    return copies[id(modules[0])]
 
 
-def _set(twin: nn.Module, table: Any, name: str, value: Any, listens: bool) -> None:
-    if listens:
-        setattr(twin, name, value)
+def _set(
+    replica_module: nn.Module, table: dict[str, Any], name: str, value: object, has_own_setattr: bool
+) -> None:
+    if has_own_setattr:
+        setattr(replica_module, name, value)
     else:
         table[name] = value
 
 
-def _shell(module: nn.Module) -> nn.Module:
+def _bare_copy(module: nn.Module) -> nn.Module:
     kind = module.__class__  # the plain one, of a prepared model
     has_own_way = getattr(kind, REPLICATE) is not getattr(nn.Module, REPLICATE)
-    if has_own_way and not isinstance(module, nn.modules.lazy.LazyModuleMixin):  # which would refuse
-        twin = getattr(kind, REPLICATE)(module)
-        if type(twin) is type(module):
-            set_class(twin, kind)
-        return twin
-    twin = kind.__new__(kind)
-    held = vars(twin)
-    held.update(
-        vars(module), _parameters={}, _buffers=buffers_of(module).copy(), _modules=children_of(module).copy()
-    )
-    held[IS_REPLICA] = True
-    return twin
+    if has_own_way and not isinstance(module, nn.modules.lazy.LazyModuleMixin):  # a lazy one refuses
+        replica_module = getattr(kind, REPLICATE)(module)
+        if type(replica_module) is type(module):
+            set_class(replica_module, kind)
+        return replica_module
+    replica_module = kind.__new__(kind)
+    held = vars(replica_module)
+    held.update(vars(module))
+    held[PARAMETERS], held[BUFFERS] = {}, buffers_of(module).copy()
+    held[CHILDREN], held[IS_REPLICA] = children_of(module).copy(), True
+    return replica_module
+
+
+def keep_unused_gradients_none(root: nn.Module, replica_count: int) -> None:
+    """torch's Broadcast gives zeros to a parameter that no replica used, and weight decay then shrinks it."""
+    copies = (each for module in root.modules() for each in vars(module)[FORMER_PARAMETERS].values())
+    node = next((each.grad_fn for each in copies if each.grad_fn is not None), None)
+
+    def without_zeros(to_weights: Gradients, from_replicas: Gradients) -> Gradients | None:
+        size = len(from_replicas) // replica_count
+        is_used = [any(each is not None for each in from_replicas[index::size]) for index in range(size)]
+        if all(is_used) or len(to_weights) != size:
+            return None
+        return tuple(gradient if used else None for gradient, used in zip(to_weights, is_used, strict=True))
+
+    if node is not None:
+        node.register_hook(without_zeros)

@@ -40,11 +40,11 @@ class ReplicaClasses:
     def of(self, plain: type, members: Iterable[tuple[type, str]]) -> type:
         key = plain, frozenset(members)
         if key not in self._made:
-            self._made[key] = _shadow(*key)
+            self._made[key] = _replica_class(*key)
         return self._made[key]
 
 
-def _shadow(plain: type, members: Members) -> type:
+def _replica_class(plain: type, members: Members) -> type:
     # One layer for each base that has such a member, so that `super()` finds the replica's too.
     layers = [_layer(plain, (), members, plain)]
     layers += [

@@ -13,14 +13,16 @@ from ..torch_private.modules import at_end_of_backward, backward_keeps_graph
 
 
 class ReplicaKeepAlive:
-    def __init__(self, undo: list[Callable[[], None]]) -> None:
-        self._undo = undo
+    """Breaks a replica's cycles when the last reference to it goes. See [Note: Life of a replica]."""
 
-    def extend_over(self, result: torch.Tensor) -> torch.Tensor:
-        """`result`, with a graph that keeps the replica whole."""
+    def __init__(self, cycle_breakers: list[Callable[[], None]]) -> None:
+        self._cycle_breakers = cycle_breakers
+
+    def attach_to(self, result: torch.Tensor) -> torch.Tensor:
+        """`result`, with a graph that holds this object until a backward pass through it has ended."""
         if result.grad_fn is None or not torch.is_grad_enabled():
             return result
-        # A node of its own, which the replica cannot reach even where it stored its result.
+        # The clone makes a node that the replica cannot reach, even if it stored its own result.
         result, held = result.clone(), [self]
 
         def release(gradients: Any) -> None:
@@ -31,5 +33,5 @@ class ReplicaKeepAlive:
         return result
 
     def __del__(self) -> None:
-        for step in self._undo:
+        for step in self._cycle_breakers:
             step()

@@ -1,8 +1,8 @@
-"""Which objects each replica needs its own copy of. Made once, and replayed while it is true."""
+"""Which of the objects that a model holds each replica needs its own copy of."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -22,7 +22,10 @@ _CHANGING = frozenset(
 
 
 class CopyPlan:
-    """Holds the shape of the graph and none of its objects, so it keeps no model or tensor alive."""
+    """Made from one inspection, and reused for as long as `locate` finds the model's structure unchanged.
+
+    It holds the shape of the graph and none of its objects, so it keeps no model or tensor alive.
+    """
 
     def __init__(self, graph: ModelGraph) -> None:
         self.nodes = graph.nodes
@@ -86,6 +89,17 @@ class CopyPlan:
                 if not code.globals.isdisjoint(self.assigned_globals.get(id(value.__globals__), ())):
                     seeds.add(index)
         return seeds
+
+
+class LocatedModel(NamedTuple):
+    """A copy plan, and the objects that stand at its nodes now. It holds the model, so it lasts one call."""
+
+    plan: CopyPlan
+    objects: list[Any]
+
+    @property
+    def model(self) -> nn.Module:
+        return self.objects[0]
 
 
 def _may_be_written(graph: ModelGraph, index: int, changed: Container[str | None]) -> bool:
@@ -165,7 +179,7 @@ def _current_edges(value: Any, node: Node) -> dict[Any, Any]:
 
 
 def _label(graph: ModelGraph, index: int) -> str:
-    """Unlike the survey's, it tells the items of one container apart."""
+    """Unlike the graph's own label, it tells the items of one container apart."""
     keys = (graph.nodes[step].key for step in graph.ancestry(index))
     steps = (
         f"[{key[1]}]" if key[0] == "item" else f".{name}" if (name := name_of(key)) else "" for key in keys

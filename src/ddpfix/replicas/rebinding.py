@@ -1,4 +1,4 @@
-"""Replays a plan: copies the objects that it names, with their references redirected to the replica."""
+"""Copies the objects that a `CopyPlan` names, with their references redirected to the replica."""
 
 import functools
 import weakref
@@ -21,8 +21,14 @@ _FILLED_LATER = (Kind.MODULE, Kind.OBJECT, Kind.DICT, Kind.LIST, Kind.SET, Kind.
 
 
 class Rebinding:
-    def __init__(self, replica: Replica, shadows: ReplicaClasses) -> None:
-        self._replica, self._shadows = replica, shadows
+    """Makes one replica's copies. It never writes to an original.
+
+    Mutable objects are first copied shallowly and then filled in, so that cycles close. Immutable ones are
+    built on demand, and only if something inside them changed.
+    """
+
+    def __init__(self, replica: Replica, classes: ReplicaClasses) -> None:
+        self._replica, self._classes = replica, classes
         self._nodes, self._objects = replica.plan.nodes, replica.objects
         self._wanted = replica.plan.redirected
         self._made: dict[int, Any] = {}
@@ -30,31 +36,33 @@ class Rebinding:
 
     def run(self) -> None:
         replica = self._replica
-        for _, module, twin in replica.modules:
+        for _, module, replica_module in replica.modules:
             if hasattr(type(module), "__del__"):
-                set_class(twin, self._shadows.of(class_of(module), ()))
+                set_class(replica_module, self._classes.of(class_of(module), ()))
         later = [index for index in replica.plan.copied if self._nodes[index].kind in _FILLED_LATER]
-        shells = {}
+        copies = {}
         for index in later:
             if self._nodes[index].is_registered:
-                shells[index] = replica.copies[id(self._objects[index])]
+                copies[index] = replica.copies[id(self._objects[index])]
             elif self._nodes[index].kind is not Kind.FUNCTION:
-                shells[index] = self._made[index] = _shell(self._objects[index], self._nodes[index].kind)
+                copies[index] = self._made[index] = _shallow_copy(
+                    self._objects[index], self._nodes[index].kind
+                )
         for index in later:
-            if index not in shells:
-                shells[index] = self._made[index] = self._function(index)
+            if index not in copies:
+                copies[index] = self._made[index] = self._function(index)
         for index in later:
-            self._fill(index, shells[index])
+            self._fill(index, copies[index])
         for index, copy in self._made.items():
             original, kind = self._objects[index], self._nodes[index].kind
             if copy is not original and kind is not Kind.CLASS:
-                replica.watch.originals[id(copy)] = original
-                replica.watch.kept.append(copy)  # a weak reference may be all that leads to it
+                replica.tracker.originals[id(copy)] = original
+                replica.tracker.kept.append(copy)  # a weak reference may be all that leads to it
                 if kind in _FILLED_LATER and kind is not Kind.FUNCTION:
-                    replica.watch.add_holder(replica.plan.labels[index], original, copy)
+                    replica.tracker.add_holder(replica.plan.labels[index], original, copy)
         for space, copy in self._namespaces.values():
             if names := replica.plan.assigned_globals.get(id(space)):
-                replica.watch.add_holder("global", Namespace(space, names), Namespace(copy, names))
+                replica.tracker.add_holder("global", Namespace(space, names), Namespace(copy, names))
 
     def _copy_of(self, index: int) -> Any:
         original, node = self._objects[index], self._nodes[index]
@@ -96,7 +104,7 @@ class Rebinding:
         if not changed:
             return
         if (members := changed.pop(CLASS_KEY, None)) and hasattr(copy, "__dict__"):
-            set_class(copy, self._shadows.of(class_of(original), members))
+            set_class(copy, self._classes.of(class_of(original), members))
             changed["attribute", REBOUND] = members
         if kind is Kind.FUNCTION:
             _fill_function(copy, changed)
@@ -112,13 +120,17 @@ class Rebinding:
                 _set_attribute(copy, name, value)
         # Every cycle passes through a module, a cell or a namespace.
         if kind is Kind.MODULE:
-            self._replica.undo.append(functools.partial(_forget, vars(copy), [name for _, name in changed]))
+            self._replica.cycle_breakers.append(
+                functools.partial(_forget, vars(copy), [name for _, name in changed])
+            )
         elif kind is Kind.CELL:
-            self._replica.undo.append(functools.partial(setattr, copy, "cell_contents", None))
+            self._replica.cycle_breakers.append(functools.partial(setattr, copy, "cell_contents", None))
         elif kind is Kind.FUNCTION and copy.__globals__ is not original.__globals__:
-            self._replica.undo.append(copy.__globals__.clear)
+            self._replica.cycle_breakers.append(copy.__globals__.clear)
         elif kind is Kind.OBJECT and hasattr(copy, "__dict__"):
-            self._replica.undo.append(functools.partial(_forget, vars(copy), [name for _, name in changed]))
+            self._replica.cycle_breakers.append(
+                functools.partial(_forget, vars(copy), [name for _, name in changed])
+            )
 
 
 def _forget(attributes: dict[str, Any], names: list[str]) -> None:
@@ -126,7 +138,7 @@ def _forget(attributes: dict[str, Any], names: list[str]) -> None:
         attributes.pop(name, None)
 
 
-def _shell(original: Any, kind: Kind) -> Any:
+def _shallow_copy(original: Any, kind: Kind) -> Any:
     """A shallow copy, made without running the class's own code."""
     if kind is Kind.CELL:
         return CellType(*contents_of(original).values())

@@ -4,15 +4,11 @@ That is NumPy arrays, random generators, very long lists, what a callback holds,
 of the user's own classes and Python modules.
 """
 
-import contextlib
 import copy
-import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
-
-import torch
 
 from ..inspection.bytecode import decoded
 from ..inspection.edges import contents_of
@@ -21,6 +17,7 @@ from ..inspection.kinds import Kind, is_library_class, is_users, kind_of
 from ..inspection.reach import Reached, variables_of
 from ..reporting.locations import is_installed, is_torch_or_stdlib
 from ..torch_private.modules import children_of
+from ..utils.random_state import is_generator, saved_state
 from ..utils.trees import attributes_of, is_plain_entry
 
 _MAX_SAVED_BYTES = 2**26
@@ -29,7 +26,9 @@ _MAX_SAVED_BYTES = 2**26
 Restore = Callable[[], bool]
 
 
-class Found(NamedTuple):
+class SharedObject(NamedTuple):
+    """Something that forward's code names, and that may have to be put back."""
+
     name: str
     holder: Any
     attribute: str | None = None  # of a class or a Python module, which forward assigns
@@ -37,10 +36,14 @@ class Found(NamedTuple):
 
 
 class SharedState:
+    """A snapshot, taken before a trial, that `restore` can put back any number of times."""
+
     def __init__(self, graph: ModelGraph, copied: Iterable[int], callbacks: Iterable[Any] = ()) -> None:
         has_copies = {id(graph.objects[index]) for index in copied}
         found = [each for reached in graph.code if is_users(reached.function) for each in _named_by(reached)]
-        found += [Found("what a callback holds", held) for each in callbacks for held in _held_by(each)]
+        found += [
+            SharedObject("what a callback holds", held) for each in callbacks for held in _held_by(each)
+        ]
         places = {
             (id(each.holder), each.attribute): each
             for each in found
@@ -53,21 +56,21 @@ class SharedState:
         return next(iter([name for name, restore in self._restores if restore()]), None)
 
 
-def _named_by(reached: Reached) -> Iterator[Found]:
+def _named_by(reached: Reached) -> Iterator[SharedObject]:
     code, known = decoded(reached.function.__code__), variables_of(reached)
     stored = {each.stored_attribute for each in code.statements}
     for load in code.loads:
         value = known.get(load.chain[0])
-        yield Found(load.chain[0], value)
+        yield SharedObject(load.chain[0], value)
         for depth, name in enumerate(load.chain[1:], 2):
             value = _attribute(value, name)
-            yield Found(".".join(load.chain[:depth]), value)
+            yield SharedObject(".".join(load.chain[:depth]), value)
     spaces = [each for each in known.values() if _is_users_namespace(each)]
     spaces += [] if reached.instance is None else [class_of(reached.instance)]
     for space in spaces:
         for name in stored & vars(space).keys():
             is_read = any(name in each.names and each.stored_attribute != name for each in code.statements)
-            yield Found(f"{space.__name__}.{name}", space, name, is_read)
+            yield SharedObject(f"{space.__name__}.{name}", space, name, is_read)
 
 
 def _attribute(value: Any, name: str) -> Any:
@@ -100,7 +103,7 @@ def _held_by(callback: Any) -> Iterator[Any]:
             yield from attributes_of(value).values()
 
 
-def _saved(found: Found) -> Restore | None:
+def _saved(found: SharedObject) -> Restore | None:
     holder = found.holder
     if found.attribute is not None:
         return _saved_attribute(holder, found.attribute, found.is_read)
@@ -108,15 +111,7 @@ def _saved(found: Found) -> Restore | None:
         return _saved_container(holder)
     if type(holder).__name__ == "ndarray" and holder.flags.writeable and holder.nbytes <= _MAX_SAVED_BYTES:
         return _saved_array(holder)
-    with contextlib.suppress(NotImplementedError):  # SystemRandom has no state
-        if issubclass(type(holder), random.Random):
-            return _saved_generator(holder.setstate, holder.getstate())
-    if type(holder) is torch.Generator or type(holder).__name__ == "RandomState":
-        return _saved_generator(holder.set_state, holder.get_state())
-    if type(holder).__module__.startswith("numpy.random") and hasattr(holder, "bit_generator"):
-        bits = holder.bit_generator
-        return _saved_generator(lambda state: setattr(bits, "state", state), bits.state)
-    return None
+    return _saved_generator(holder) if is_generator(holder) else None
 
 
 def _saved_attribute(space: Any, name: str, is_read: bool) -> Restore:
@@ -158,9 +153,11 @@ def _saved_array(array: Any) -> Restore:
     return restore
 
 
-def _saved_generator(set_state: Callable[[Any], Any], state: Any) -> Restore:
+def _saved_generator(generator: Any) -> Restore:
+    put_back = saved_state(generator)
+
     def restore() -> bool:
-        set_state(state)
+        put_back()
         return False
 
     return restore

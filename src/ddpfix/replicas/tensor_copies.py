@@ -12,6 +12,8 @@ MAX_KEPT_ELEMENTS = 2**24
 
 
 class _Kept(NamedTuple):
+    """One cached copy, and what shows that it is still current."""
+
     copy: torch.Tensor
     version: int
     # Writes through `.data` or NumPy advance no version, so only the values can tell.
@@ -19,6 +21,8 @@ class _Kept(NamedTuple):
 
 
 class TensorCopies:
+    """A cache for one model, shared by its replicas' threads. It keeps no original alive."""
+
     def __init__(self) -> None:
         self._kept: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._lock = threading.Lock()
@@ -30,7 +34,7 @@ class TensorCopies:
                 self._kept.setdefault(tensor, {})
 
     def copy(self, tensor: torch.Tensor, device: torch.device, user: object = None) -> torch.Tensor:
-        """Never the tensor itself. Each `user` gets a copy of its own."""
+        """A copy on `device`, never the tensor itself. Each `user`, such as a replica, gets its own."""
         base = base_of(tensor)
         if tensor.requires_grad and torch.is_grad_enabled():
             return tensor.to(device, copy=True)

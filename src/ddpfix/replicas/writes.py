@@ -13,17 +13,30 @@ import torch
 from torch import nn
 
 from ..inspection.edges import contents_of
-from ..torch_private.modules import FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, write_stamps
+from ..torch_private.modules import CHILDREN, FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, write_stamps
 from ..utils.trees import attributes_of
 
-_module_tables = itemgetter("_modules", *TENSOR_TABLES, *FORWARD_HOOK_TABLES)
+_module_tables = itemgetter(CHILDREN, *TENSOR_TABLES, *FORWARD_HOOK_TABLES)
 
 
-class Special(enum.Enum):
-    ABSENT = "absent"  # as a value: not set, or deleted
-    APPENDED = "appended"  # as a key: the items added to a list or a set
-    CONTENTS = "contents"  # as a key: all the items of a list or a set
-    VALUES = "values"  # as a key: the numbers in a tensor
+ARGUMENT_PREFIX = "argument "  # starts the path of a write to one of the call's arguments
+
+
+class Absent(enum.Enum):
+    """The value of an attribute or a key that is not set, or that was deleted."""
+
+    ABSENT = "absent"
+
+
+ABSENT = Absent.ABSENT
+
+
+class WriteKey(enum.Enum):
+    """Stands in the place of the key, for a write that has none."""
+
+    APPENDED = "appended"  # the items added to a list or a set
+    CONTENTS = "contents"  # all the items of a list or a set
+    VALUES = "values"  # the numbers in a tensor
 
 
 class Namespace(NamedTuple):
@@ -34,6 +47,8 @@ class Namespace(NamedTuple):
 
 
 class Write(NamedTuple):
+    """One change that a replica made to its copy of `holder`. The model does not have it until `apply`."""
+
     label: str  # of the holder
     holder: Any  # the original
     key: Any
@@ -53,10 +68,10 @@ class Write(NamedTuple):
     def apply(self, value: Any) -> None:
         """Make the write on the original, with the value that the replicas' were joined to."""
         holder, key = self.holder, self.key
-        if key is Special.VALUES:
+        if key is WriteKey.VALUES:
             _write_tensor(holder, value)
-        elif key is Special.APPENDED or key is Special.CONTENTS:
-            if key is Special.CONTENTS:
+        elif key is WriteKey.APPENDED or key is WriteKey.CONTENTS:
+            if key is WriteKey.CONTENTS:
                 holder.clear()
             (holder.update if isinstance(holder, set) else holder.extend)(value)
         elif isinstance(holder, CellType):
@@ -64,17 +79,19 @@ class Write(NamedTuple):
         elif isinstance(holder, MutableMapping | Namespace) or not hasattr(type(holder), "__slots__"):
             table = holder.space if isinstance(holder, Namespace) else holder
             table = table if isinstance(table, MutableMapping) else vars(table)
-            if value is Special.ABSENT:
+            if value is ABSENT:
                 table.pop(key, None)
             else:
                 table[key] = value
-        elif value is Special.ABSENT:
+        elif value is ABSENT:
             object.__delattr__(holder, key)
         else:
             object.__setattr__(holder, key, value)
 
 
 class _Holder(NamedTuple):
+    """A container or an object, a replica's copy of it, and the copy's contents before forward."""
+
     label: str
     original: Any
     copy: Any
@@ -83,6 +100,8 @@ class _Holder(NamedTuple):
 
 
 class TrackedTensor(NamedTuple):
+    """A tensor of the model or of the call, and a replica's copy that forward may write in place."""
+
     label: str
     original: torch.Tensor
     copy: torch.Tensor
@@ -92,20 +111,22 @@ class TrackedTensor(NamedTuple):
 
 @dataclass
 class WriteTracker:
+    """Finds one replica's writes. A copy has to be added after its last repair and before forward."""
+
     originals: dict[int, Any] = field(default_factory=dict)  # by the id of the copy
-    kept: list[Any] = field(default_factory=list)
+    kept: list[Any] = field(default_factory=list)  # the copies, so that their ids stay in use
     _modules: list[tuple[str, nn.Module, nn.Module]] = field(default_factory=list)
     _tables: list[dict[Any, Any]] = field(default_factory=list)
     _tables_before: list[dict[Any, Any]] = field(default_factory=list)
     _holders: list[_Holder] = field(default_factory=list)
     _tensors: list[TrackedTensor] = field(default_factory=list)
-    _marks: list[object] = field(default_factory=list)
+    _stamps: list[object] = field(default_factory=list)
 
     def add_holder(self, label: str, original: Any, copy: Any) -> None:
         self._holders.append(_Holder(label, original, copy, _contents(copy)))
 
     def add_modules(self, modules: list[tuple[str, nn.Module, nn.Module]]) -> None:
-        """Their attributes and tables are many and rarely written, so they are compared all at once."""
+        """Modules have many tables and rarely write them, so they are compared all at once."""
         self._modules = modules
         self._tables = [table for _, _, copy in modules for table in _tables_of(copy)]
         self._tables_before = list(map(dict.copy, self._tables))
@@ -124,26 +145,28 @@ class WriteTracker:
         self._holders.append(_Holder(label, original, chunk, list(chunk), is_chunk=True))
 
     def tensors(self) -> dict[int, torch.Tensor]:
-        """The watched copies, by the id of the original."""
+        """The tracked copies, by the id of the original."""
         return {id(each.original): each.copy for each in self._tensors}
 
     def add_tensors(self, tensors: Sequence[TrackedTensor]) -> None:
         self._tensors += tensors
-        self._marks += write_stamps([each.copy for each in tensors])
+        self._stamps += write_stamps([each.copy for each in tensors])
 
     def writes(self) -> Iterator[Write]:
         for holder in chain(self._written_tables(), self._holders):
             for key, value, old in _changes(holder.before, _contents(holder.copy, is_final=True)):
                 if holder.is_chunk:  # the other chunks are not in it
-                    yield Write(holder.label, holder.original, Special.CONTENTS, holder.copy, holder.before)
+                    yield Write(holder.label, holder.original, WriteKey.CONTENTS, holder.copy, holder.before)
                 elif not (type(key) is str and key in RNN_CACHES):
                     yield Write(holder.label, holder.original, self.originals.get(id(key), key), value, old)
-        marks = write_stamps([each.copy for each in self._tensors])
-        for watched, before, now in zip(self._tensors, self._marks, marks, strict=True):
-            label, original, copy, baseline, is_repacked = watched
-            is_marked = before != now and not is_repacked
-            if is_marked or (baseline is not None and not _has_same_values(copy, baseline)):
-                yield Write(label, original, Special.VALUES, copy, original if baseline is None else baseline)
+        stamps = write_stamps([each.copy for each in self._tensors])
+        for tracked, before, now in zip(self._tensors, self._stamps, stamps, strict=True):
+            label, original, copy, baseline, is_repacked = tracked
+            is_stamped = before != now and not is_repacked
+            if is_stamped or (baseline is not None and not _has_same_values(copy, baseline)):
+                yield Write(
+                    label, original, WriteKey.VALUES, copy, original if baseline is None else baseline
+                )
 
 
 def _tables_of(module: nn.Module) -> tuple[dict[Any, Any], ...]:
@@ -169,18 +192,16 @@ def _contents(holder: Any, is_final: bool = False) -> Any:
 def _changes(before: Any, after: Any) -> Iterable[tuple[Any, Any, Any]]:
     if isinstance(before, set):
         if before <= after:
-            return [(Special.APPENDED, list(after - before), [])] if after != before else []
-        return [(Special.CONTENTS, list(after), list(before))]
+            return [(WriteKey.APPENDED, list(after - before), [])] if after != before else []
+        return [(WriteKey.CONTENTS, list(after), list(before))]
     if isinstance(before, list):
         if len(after) >= len(before) and all(map(is_, before, after)):
-            return [(Special.APPENDED, after[len(before) :], [])] if len(after) > len(before) else []
-        return [(Special.CONTENTS, after, before)]
+            return [(WriteKey.APPENDED, after[len(before) :], [])] if len(after) > len(before) else []
+        return [(WriteKey.CONTENTS, after, before)]
     has_same_keys = len(before) == len(after) and all(map(is_, before, after))
     if has_same_keys and all(map(is_, before.values(), after.values())):
         return []
-    values = (
-        (key, after.get(key, Special.ABSENT), before.get(key, Special.ABSENT)) for key in before | after
-    )
+    values = ((key, after.get(key, ABSENT), before.get(key, ABSENT)) for key in before | after)
     return [(key, value, old) for key, value, old in values if value is not old]
 
 

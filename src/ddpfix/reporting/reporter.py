@@ -1,26 +1,35 @@
 """Collects one model's findings as they come, and says each of them once."""
 
 import logging
-import os
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+from .debug import current_rank
 from .findings import Finding, printable
 from .locations import shortened
-from .report import Report, headline
+from .report import Layout, Report, headline
 
 _logger = logging.getLogger("ddpfix")
 _MAX_LOGGED = 5
 
 
 class Reporter:
-    def __init__(self, model_name: str, *, strict: bool = False, quiet: bool = False) -> None:
+    """The findings and notes of one model. Any thread may add to it. Only the first rank logs."""
+
+    def __init__(
+        self,
+        model_name: str,
+        *,
+        strict: bool = False,
+        quiet: bool = False,
+        describe: Callable[[], Layout] = Layout,
+    ) -> None:
         self.model_name = model_name
         self.strict = strict
         self.quiet = quiet
-        self.engine = "none"
-        self.devices = "one device"
+        self._describe = describe
         # Until a backward pass gives evidence, this is the choice that suits most models.
         self.ddp_kwargs: dict[str, Any] | None = {"find_unused_parameters": True}
         self.ddp_evidence = ""
@@ -66,16 +75,17 @@ class Reporter:
             lines = [f"  {_one_line(finding)}" for finding in patched[:_MAX_LOGGED]]
             closing = "  print(ddpfix.report(model)) explains each."
             _log(logging.WARNING, "\n".join([headline(report), *lines, closing]))
-        elif self.engine != "none":
+        elif self._describe() != Layout():
             _log(logging.INFO, headline(report))
 
     def report(self) -> Report:
         with self._lock:
             findings = tuple(self._findings.values())
+        layout = self._describe()
         return Report(
             model=self.model_name,
-            engine=self.engine,
-            devices=self.devices,
+            engine=layout.engine,
+            devices=layout.devices,
             findings=findings,
             notes=tuple(self._notes),
             ddp_kwargs=None if self.ddp_kwargs is None else dict(self.ddp_kwargs),
@@ -96,11 +106,5 @@ def _one_line(finding: Finding) -> str:
 
 
 def _log(level: int, text: str) -> None:
-    import torch.distributed as dist  # here, so that reports can be read without torch
-
-    if dist.is_available() and dist.is_initialized():
-        is_first = dist.get_rank() == 0
-    else:
-        is_first = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
-    if is_first:
+    if current_rank() == "0":
         _logger.log(level, text)

@@ -1,15 +1,18 @@
 """The private names of `nn.Module`, of replicas and of autograd that the wrapper and the patches use."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import Node
 from torch.fx import _symbolic_trace
 from torch.nn.parallel.replicate import _broadcast_coalesced_reshape
 from torch.overrides import TorchFunctionMode
 
-TENSOR_TABLES = ("_parameters", "_buffers")
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+TENSOR_TABLES = (PARAMETERS, BUFFERS)
 FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_OPTION_TABLES = (
     "_forward_pre_hooks_with_kwargs",
@@ -20,7 +23,10 @@ BACKWARD_HOOK_TABLES = ("_backward_pre_hooks", "_backward_hooks")
 COMPILED_CALL = "_compiled_call_impl"
 FORMER_PARAMETERS = "_former_parameters"
 IS_REPLICA = "_is_replica"
+NAMED_MEMBERS = "_named_members"
 CALL = "_call_impl"
+PACK_SEQUENCE = "_pack_padded_sequence"
+PAD_SEQUENCE = "_pad_packed_sequence"
 REPLICATE = "_replicate_for_data_parallel"
 COMPILED_CHILD = "_orig_mod"
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -88,18 +94,12 @@ def is_compiled(value: Any) -> bool:
     return "_torchdynamo_orig_callable" in vars(value) and not vars(value).get("_torchdynamo_disable")
 
 
-def runs_compiled_call(frame: Any) -> bool:
-    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals["__name__"].startswith(
-        "torch._dynamo"
-    )
-
-
 def backward_keeps_graph() -> bool:
     """True where torch is too old to tell."""
     return getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)()
 
 
-def at_end_of_backward(callback: Any) -> None:
+def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -120,18 +120,16 @@ def active_modes() -> list[TorchFunctionMode]:
     return torch.overrides._get_current_function_mode_stack()
 
 
-def reentrant_checkpoint_context(frame: Any) -> Any:
-    """The autograd node of the custom Function whose `forward` this frame runs, or None."""
-    code = frame.f_code
-    if code.co_name != "forward" or not code.co_argcount or code.co_varnames[0] == "self":
-        return None
-    context = frame.f_locals.get(code.co_varnames[0])
-    return context if isinstance(context, torch.autograd.function.BackwardCFunction) else None
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    # By package name, since importing FSDP is slow and not every build has it.
+    packages = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+    return type(module).__module__.startswith(packages) or "_is_fsdp_managed_module" in vars(module)
 
 
-def checkpoint_record(frame: Any) -> Any:
-    """Where this frame is a non-reentrant `checkpoint` call: the object that holds its `recompute_fn`."""
-    if frame.f_globals.get("__name__") != "torch.utils.checkpoint" or "gen" not in frame.f_code.co_varnames:
-        return None
-    generator_frame = getattr(frame.f_locals.get("gen"), "gi_frame", None)
-    return generator_frame.f_locals.get("new_frame") if generator_frame else None
+def custom_function_of(node: Node) -> type | None:
+    """The `autograd.Function` subclass that made this node. None for one of torch's own operators."""
+    return getattr(node, "_forward_cls", None)
+
+
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules

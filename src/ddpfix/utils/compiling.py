@@ -1,11 +1,12 @@
 """Keeps ddpfix's own bookkeeping out of `torch.compile`."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+
+from ..torch_private.modules import is_dynamo_loaded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -17,7 +18,7 @@ def uncompiled(function: Function) -> Function:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not disabled:
-            if "torch._dynamo" not in sys.modules:
+            if not is_dynamo_loaded():
                 return function(*args, **kwargs)
             disabled.append(torch.compiler.disable(function))
         return disabled[0](*args, **kwargs)

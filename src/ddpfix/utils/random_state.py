@@ -25,16 +25,15 @@ def saved_state(generator: Any) -> Callable[[], None]:
 
 
 def _state_of(generator: Any) -> Any:
-    if hasattr(generator, "bit_generator"):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+    get_state = getattr(generator, "get_state", None) or getattr(generator, "getstate", None)
+    return get_state() if get_state else generator.bit_generator.state
 
 
 def _set_state(generator: Any, state: Any) -> None:
-    if hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
+    if set_state := getattr(generator, "set_state", None) or getattr(generator, "setstate", None):
+        set_state(state)
     else:
-        (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+        generator.bit_generator.state = state
 
 
 def global_generators() -> list[Any]:

@@ -1,4 +1,4 @@
-"""Looks through the wrappers of torch and of Lightning Fabric."""
+"""Looks through the wrappers of torch and of other frameworks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,9 +6,8 @@ from contextlib import contextmanager
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..integrations import INTEGRATIONS
 from ..torch_private.modules import COMPILED_CHILD, children_of, is_compiled_wrapper
-
-_FABRIC_CHILD = "_forward_module"
 
 
 def inside_wrappers(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
@@ -23,9 +22,9 @@ def inside_wrappers(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
 def _wrapped_child(model: nn.Module) -> str | None:
     if isinstance(model, nn.DataParallel | DistributedDataParallel):
         return "module"
-    if type(model).__module__.endswith("fabric.wrappers") and _FABRIC_CHILD in children_of(model):
-        return _FABRIC_CHILD
-    return COMPILED_CHILD if is_compiled_wrapper(model) else None
+    if is_compiled_wrapper(model):
+        return COMPILED_CHILD
+    return next(filter(None, (each.wrapped_child(model) for each in INTEGRATIONS)), None)
 
 
 @contextmanager

@@ -1,32 +1,34 @@
-"""Joins by shapes and by how scalars were reduced, where there is no trial to learn from."""
+"""Gathers by shapes and by how scalars were reduced, where there is no trial to learn from."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ...replicas.writes import Special
+from ...replicas.writes import ABSENT
 from ...utils.trees import tensors_in
 from ..chunk import ChunkResult
 from ..closeness import are_close
 from . import ops
 from .gatherer import UNKNOWN, Gatherer
-from .learned import NATURAL
+from .learned import OP_OF_REDUCTION
 from .ops import CannotGather, GatherOp, LeafValues, is_tensor
 from .reductions import TracedScalar
 
 
 class GuessingGatherer(Gatherer):
+    """For a call with no verified rules. With `only_if_sure` it refuses to choose between two readings."""
+
     def __init__(
         self,
-        outcomes: Sequence[ChunkResult],
+        chunks: Sequence[ChunkResult],
         sizes: Sequence[int],
-        gather: Mapping[str, int | str],
+        overrides: Mapping[str, int | str],
         *,
         dim: int = 0,
         only_if_sure: bool = False,
     ) -> None:
-        super().__init__(outcomes, sizes, gather)
+        super().__init__(chunks, sizes, overrides)
         self._dim, self._only_if_sure = dim, only_if_sure
 
     def leaf(self, parts: LeafValues, path: str, whole: Any, reduction: str | None) -> Any:
@@ -35,21 +37,21 @@ class GuessingGatherer(Gatherer):
     def _guess(self, parts: LeafValues, reduction: str | None) -> GatherOp:
         values, first = parts.values, parts.values[0]
         if (dim := self._batch_dim(values)) is not None:
-            return ops.Concatenated(dim)
+            return ops.Concatenate(dim)
         is_equal = all(are_close(value, first, 0) for value in values[1:])
-        if reduction in NATURAL and not (is_equal and reduction == "sum"):
-            return NATURAL[reduction]
+        if reduction in OP_OF_REDUCTION and not (is_equal and reduction == "sum"):
+            return OP_OF_REDUCTION[reduction]
         is_number = isinstance(first, int | float) and not isinstance(first, bool)
         if not is_number and not is_tensor(first):
-            return ops.same if is_equal or parts.old is Special.ABSENT else ops.overlaid
+            return ops.same if is_equal or parts.old is ABSENT else ops.overlaid
         if self._only_if_sure and not (is_equal and type(first) is float):
             raise CannotGather("its shape does not tell how to join it")
         if type(first) is int and self._counts_samples(values, parts.old):
             return ops.total if self._counts_samples(values, 0) else ops.accumulated
         if is_equal:
             return ops.same
-        if is_tensor(first) and first.numel() > 1 and parts.old is Special.ABSENT:
-            return ops.Concatenated(self._dim if first.dim() > self._dim else 0)  # rows that were flattened
+        if is_tensor(first) and first.numel() > 1 and parts.old is ABSENT:
+            return ops.Concatenate(self._dim if first.dim() > self._dim else 0)  # rows that were flattened
         return (
             ops.mean
             if type(first) is float or (is_tensor(first) and first.is_floating_point())
@@ -82,7 +84,7 @@ class GuessingGatherer(Gatherer):
         if is_division and type(args[0][1]) is int and getattr(args[0][0], "reduction", None) == "sum":
             if self._only_if_sure:
                 raise CannotGather("its divisor may or may not count samples")
-            parts = self.parts([each.value for each in scalars], Special.ABSENT)
+            parts = self.leaf_values([each.value for each in scalars], ABSENT)
             return ops.counted_mean(parts._replace(counts=[each[1] for each in args]))
         try:
             return self.recomputed(scalars, path, whole)

@@ -1,4 +1,4 @@
-"""Learns each leaf's join from a trial, and applies what was learned to later calls."""
+"""Learns each leaf's gather operation in a trial, and applies those rules to later calls."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from .gatherer import UNKNOWN, Gatherer, value_of
 from .ops import CannotGather, GatherOp, LeafValues
 from .reductions import TracedScalar
 
-NATURAL: dict[str | None, GatherOp] = {
+OP_OF_REDUCTION: dict[str | None, GatherOp] = {
     "mean": ops.counted_mean,
     "sum": ops.total,
     "max": ops.largest,
@@ -19,49 +19,53 @@ NATURAL: dict[str | None, GatherOp] = {
 }
 # Where all the replicas' values are equal, these give nothing that `same` does not.
 _IMPLIED_BY_SAME = (ops.mean, ops.largest, ops.smallest, ops.overlaid)
-_SAMPLES = -1
 ANY_KEY = "[*]"  # ends a path whose one rule is for all the keys of a container
 
 
 class _TermsDiffer(CannotGather):
-    """No other way of joining the scalar could be right, however near it came."""
+    """A scalar's terms differ from one device's, so no rule for it can be right, however near it comes."""
 
 
 @dataclass
 class GatherRules:
+    """What a trial learned about one kind of call. It holds no tensor."""
+
     tolerance: float
-    # Every join that gave the one-device value. A later call on which they disagree is tried again.
+    # By path: every operation that gave the one-device value. If they disagree later, a trial runs.
     leaves: dict[str, tuple[GatherOp, ...]] = field(default_factory=dict)
-    lengths: dict[str, int] = field(default_factory=dict)  # of lists joined by position, or _SAMPLES
+    lengths: dict[str, int] = field(default_factory=dict)  # of the lists that hold fixed fields
+    sample_lists: set[str] = field(default_factory=set)  # the lists that hold one item for each sample
     recomputed: dict[str, Any] = field(default_factory=dict)  # the function that makes a scalar
-    checked: set[str] = field(default_factory=set)
-    logs_of_chunks: set[str] = field(default_factory=set)
+    checked: set[str] = field(default_factory=set)  # gathered in the only possible way, and found right
+    logs_of_chunks: set[str] = field(default_factory=set)  # logs that keep every replica's entries
     read_zero: bool = False  # Python read a zero from some chunk, as `max(count, 1)` may
-    may_be_chance: bool = False  # some join does not follow from how its value was computed
+    may_be_chance: bool = False  # some rule does not follow from how its value was computed
 
 
 class LearningGatherer(Gatherer):
+    """In a trial: finds the operations that give each part's one-device value, and fills `rules`."""
+
     def __init__(
         self,
-        outcomes: Sequence[ChunkResult],
+        chunks: Sequence[ChunkResult],
         sizes: Sequence[int],
-        gather: Mapping[str, int | str],
+        overrides: Mapping[str, int | str],
         whole: ChunkResult,
         tolerance: float,
     ) -> None:
-        super().__init__(outcomes, sizes, gather)
-        self.whole, self.rules = whole, GatherRules(tolerance, read_zero=_read_zero(outcomes))
+        super().__init__(chunks, sizes, overrides)
+        self.whole, self.rules = whole, GatherRules(tolerance, read_zero=_read_zero(chunks))
         self.rules.may_be_chance = bool(whole.trace and whole.trace.read_zero)
 
     def check_samples(self, scalars: Sequence[TracedScalar], path: str, whole: Any) -> None:
-        if self.rules.leaves[path] != (NATURAL.get(scalars[0].reduction),):
+        if self.rules.leaves[path] != (OP_OF_REDUCTION.get(scalars[0].reduction),):
             return
         expected, parts = getattr(whole, "samples", None), [each.samples for each in scalars]
         agrees = rows_agree(parts, expected, self.rules.tolerance)
         if agrees is False:
             raise _TermsDiffer(ops.CHANGES, path)
         if agrees is None and getattr(parts[0], "shape", None) == getattr(expected, "shape", ()):
-            # What was reduced is a constant, or is itself a reduction that may not join.
+            # What was reduced is a constant, or is itself a reduction that may not gather.
             self.rules.may_be_chance |= not self.agrees(parts[0], expected)
 
     def agrees(self, value: Any, whole: Any) -> bool:
@@ -73,22 +77,22 @@ class LearningGatherer(Gatherer):
         return bool(is_once)
 
     def scalar_of_whole(self, whole: Any) -> Any:
-        return self.whole.scalar(whole)
+        return self.whole.traced(whole)
 
     def leaf(self, parts: LeafValues, path: str, whole: Any, reduction: str | None) -> Any:
         results = {}
         known = self.rules.leaves.get(path) if path.endswith(ANY_KEY) else None
-        natural = [NATURAL[reduction]] if reduction in NATURAL else []
-        for join in (*natural, *ops.candidates(parts, whole)):
-            if (ops.same in results and join in _IMPLIED_BY_SAME) or join not in (known or [join]):
+        implied = [OP_OF_REDUCTION[reduction]] if reduction in OP_OF_REDUCTION else []
+        for op in (*implied, *ops.candidates(parts, whole)):
+            if (ops.same in results and op in _IMPLIED_BY_SAME) or op not in (known or [op]):
                 continue
             try:
-                result = ops.attempt(join, parts)
+                result = ops.attempt(op, parts)
             except CannotGather:
                 continue
             if self.agrees(result, whole):
-                results[join] = result
-                if join in natural:
+                results[op] = result
+                if op in implied:
                     break
         if not results:
             is_value = ops.is_tensor(whole) or _are_plain(parts)
@@ -99,8 +103,9 @@ class LearningGatherer(Gatherer):
 
     def sequence(self, values: Sequence[Any], path: str, whole: Any) -> Any:
         if whole and len(whole) == sum(map(len, values)):
-            self.rules.lengths[path] = _SAMPLES
+            self.rules.sample_lists.add(path)
             return self.checked(self.concatenated(values), path, whole)
+        self.rules.sample_lists.discard(path)
         self.rules.lengths[path] = len(whole)
         return self.by_key(values, path, whole)
 
@@ -129,8 +134,8 @@ class LearningGatherer(Gatherer):
         return value
 
 
-def _read_zero(outcomes: Sequence[ChunkResult]) -> bool:
-    return any(each.trace and True in each.trace.read_zero for each in outcomes)
+def _read_zero(chunks: Sequence[ChunkResult]) -> bool:
+    return any(each.trace and True in each.trace.read_zero for each in chunks)
 
 
 def _are_plain(parts: LeafValues) -> bool:
@@ -140,16 +145,18 @@ def _are_plain(parts: LeafValues) -> bool:
 
 
 class RuleGatherer(Gatherer):
+    """In a real call: applies a trial's rules, and refuses whatever that trial did not see."""
+
     def __init__(
         self,
-        outcomes: Sequence[ChunkResult],
+        chunks: Sequence[ChunkResult],
         sizes: Sequence[int],
-        gather: Mapping[str, int | str],
+        overrides: Mapping[str, int | str],
         rules: GatherRules,
     ) -> None:
-        super().__init__(outcomes, sizes, gather)
+        super().__init__(chunks, sizes, overrides)
         self._rules = rules
-        if _read_zero(outcomes) and not rules.read_zero:
+        if _read_zero(chunks) and not rules.read_zero:
             raise CannotGather("forward read a zero from one chunk, which no trial has seen", "output")
 
     def logs_once(self, path: str, is_once: bool | None = None) -> bool:
@@ -158,14 +165,14 @@ class RuleGatherer(Gatherer):
     def leaf(self, parts: LeafValues, path: str, whole: Any, reduction: str | None) -> Any:
         if path not in self._rules.leaves:
             raise CannotGather("no trial has seen it")
-        result, *others = (ops.attempt(join, parts) for join in self._rules.leaves[path])
+        result, *others = (ops.attempt(op, parts) for op in self._rules.leaves[path])
         if not all(are_close(other, result, self._rules.tolerance) for other in others):
             raise CannotGather("the trial fitted several joins, which now disagree")
         return result
 
     def sequence(self, values: Sequence[Any], path: str, whole: Any) -> Any:
         length = self._rules.lengths.get(path, 0)
-        if length == _SAMPLES:
+        if path in self._rules.sample_lists:
             return self.concatenated(values)
         return self.by_key(values, path, whole, max(length - 1, 0) if isinstance(values[0], list) else None)
 

@@ -1,4 +1,4 @@
-"""The ways in which the replicas' values of one leaf can make up the one-device value."""
+"""The operations that can turn the replicas' values of one leaf into the one-device value."""
 
 import functools
 import operator
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...replicas.writes import Special
+from ...replicas.writes import ABSENT
 from ..closeness import are_close
 
 _ROUNDING = 2e-6
@@ -17,15 +17,19 @@ CHANGES = "it changes when the call is split"
 
 
 class CannotGather(Exception):
+    """No rule gives the one-device value at `path`. Nothing has been written to the model."""
+
     def __init__(self, reason: str, path: str = "") -> None:
         super().__init__(reason)
         self.reason, self.path = reason, path
 
 
 class LeafValues(NamedTuple):
+    """One leaf's value in each replica, in the order of the chunks."""
+
     values: Sequence[Any]  # tensors are on one device by now
     sizes: Sequence[int]  # of the chunks
-    old: Any = Special.ABSENT  # where forward wrote: the value before
+    old: Any = ABSENT  # where forward wrote: the value before
     counts: Sequence[Any] | None = None  # where the values are means: what each is a mean over
 
 
@@ -62,13 +66,13 @@ def total(parts: LeafValues) -> Any:
 
 
 def mean(parts: LeafValues) -> Any:
-    """Over samples."""
+    """The mean over samples."""
     values, batch = _numeric(parts.values), sum(parts.sizes)
     return sum(value * (size / batch) for value, size in zip(values, parts.sizes, strict=True))
 
 
 def counted_mean(parts: LeafValues) -> Any:
-    """Over whatever the reduction counted. A chunk with nothing to count holds NaN, and is dropped."""
+    """The mean over whatever the reduction counted. A chunk with nothing to count, NaN, is dropped."""
     if parts.counts is None:
         raise CannotGather("it is not a mean this time")
     values = torch.stack(list(_numeric(parts.values)))
@@ -104,13 +108,10 @@ def root_sum_of_squares(parts: LeafValues) -> Any:
 
 def accumulated(parts: LeafValues) -> Any:
     """Each replica added its own share to the old value."""
-    if parts.old is Special.ABSENT and all(
-        type(value) is int or value is parts.old for value in parts.values
-    ):
-        return sum(
-            value for value in parts.values if value is not parts.old
-        )  # a new key in a table of counts
-    if parts.old is Special.ABSENT or parts.old is None:
+    if parts.old is ABSENT and all(type(value) is int or value is parts.old for value in parts.values):
+        # A new key in a table of counts.
+        return sum(value for value in parts.values if value is not parts.old)
+    if parts.old is ABSENT or parts.old is None:
         raise CannotGather("it had no value before")
     old = parts.old.to(parts.values[0].device) if is_tensor(parts.old) else parts.old
     return functools.reduce(lambda sum_, value: sum_ + (value - old), _numeric(parts.values))
@@ -128,7 +129,9 @@ def overlaid(parts: LeafValues) -> Any:
 
 
 @dataclass(frozen=True)
-class Concatenated:
+class Concatenate:
+    """Concatenates tensors, arrays or shapes along the batch dimension."""
+
     dim: int
     fill: Any = None  # what pads the other dimensions to the longest, where they differ
 
@@ -155,8 +158,8 @@ class Concatenated:
 
 
 @dataclass(frozen=True)
-class Unsqueezed:
-    """`squeeze()` took the batch dimension of the chunks that hold one sample."""
+class UnsqueezeAndConcatenate:
+    """For a result whose batch dimension `squeeze()` removed in the chunks that hold one sample."""
 
     dim: int
 
@@ -167,9 +170,9 @@ class Unsqueezed:
         )
 
 
-def attempt(join: GatherOp, parts: LeafValues) -> Any:
+def attempt(op: GatherOp, parts: LeafValues) -> Any:
     try:
-        return join(parts)
+        return op(parts)
     except torch.cuda.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
@@ -177,7 +180,7 @@ def attempt(join: GatherOp, parts: LeafValues) -> Any:
 
 
 def candidates(parts: LeafValues, whole: Any) -> Iterator[GatherOp]:
-    """The joins that could give a value of the whole's shape."""
+    """The operations that could give a value of the whole's shape."""
     shapes: list[Any] = [
         value if type(value) is torch.Size else getattr(value, "shape", None)
         for value in (whole, *parts.values)
@@ -186,15 +189,15 @@ def candidates(parts: LeafValues, whole: Any) -> Iterator[GatherOp]:
         yield from (same, mean, total, accumulated, largest, smallest, root_sum_of_squares, overlaid)
         return
     for dim in range(len(shapes[0])):
-        yield Concatenated(dim)
+        yield Concatenate(dim)
         if is_tensor(whole) and 1 in parts.sizes:
-            yield Unsqueezed(dim)
+            yield UnsqueezeAndConcatenate(dim)
         if is_tensor(whole) and (fill := _fill_of(parts.values, whole, dim)) is not None:
-            yield Concatenated(dim, fill)
+            yield Concatenate(dim, fill)
 
 
 def _fill_of(values: Sequence[torch.Tensor], whole: torch.Tensor, dim: int) -> Any:
-    """What the whole holds just past the end of a chunk that is shorter."""
+    """The padding value: what the whole batch's result holds past the end of a shorter chunk's."""
     start = 0
     for value in values:
         if value.dim() != whole.dim() or start + value.shape[dim] > whole.shape[dim]:

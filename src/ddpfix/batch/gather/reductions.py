@@ -1,8 +1,19 @@
 """Records how a replica's scalars were computed from reductions over its chunk.
 
-A loss is joined at those reductions, and the arithmetic after them is done again. That gives the
-one-device value of a mean over labelled tokens, a ratio of sums or a weighted sum of such terms,
-with or without an autograd graph.
+[Note: Gathering at reductions]
+
+The replicas' losses cannot simply be averaged. A mean over labelled tokens divides by another count in each
+chunk, `sqrt(mean(x))` is not linear, and a sum of a mean and a total needs two rules at once.
+
+So `ReductionTrace` watches each replica's operations. When a reduction (`sum`, `mean`, `max`, or a loss of
+`torch.nn.functional`) gives one number, the trace records the kind of reduction, and for a mean its count.
+When an operation's operands are all such numbers, it records the function and its arguments. Each scalar is
+thus an expression whose leaves are reductions.
+
+The gatherer combines the replicas' values at those leaves, where the rule is known: totals add, and means are
+weighted by their counts. It then evaluates the expression again on the combined leaves. That gives the
+one-device value, and the one-device gradient too, since the leaves keep their graphs. No autograd graph is
+needed, so it also works in evaluation.
 """
 
 import inspect
@@ -31,6 +42,8 @@ _NOT_ARITHMETIC = ("__get__", "__set__", "backward", "copy_", "requires_grad_")
 
 @dataclass(eq=False)
 class TracedScalar:
+    """A number, and how it was made: by a `reduction`, by a `function` of other scalars, or by neither."""
+
     value: Any
     reduction: str | None = None  # "sum", "mean", "max" or "min"
     count: Any = None  # for a mean: what it is over
@@ -48,6 +61,8 @@ class TracedScalar:
 
 
 class ReductionTrace(TorchFunctionMode):
+    """The trace of one replica's forward. It changes no result. See [Note: Gathering at reductions]."""
+
     def __init__(self, on_reduction: Callable[[], None] = lambda: None, keeps_samples: bool = False) -> None:
         super().__init__()
         self._on_reduction, self._keeps_samples = on_reduction, keeps_samples
@@ -97,7 +112,7 @@ class ReductionTrace(TorchFunctionMode):
         if isinstance(result, int | float) and name in _READING:
             self.read_zero.add(not result)
         is_small = isinstance(result, torch.Tensor) and result.numel() <= _MAX_STACKED
-        is_new = id(result) not in self._scalars  # `loss.float()` and its kin return the tensor itself
+        is_new = id(result) not in self._scalars  # `loss.float()` may return the tensor itself
         if (
             name not in _NOT_ARITHMETIC
             and others_are_small

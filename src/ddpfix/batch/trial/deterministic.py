@@ -47,7 +47,7 @@ class NotForReplicas(Exception):
         self.location: Location | None = calling_line()
 
 
-class Sequences(NamedTuple):
+class SequenceShape(NamedTuple):
     """The input of a recurrent or an attention layer."""
 
     length: int
@@ -55,7 +55,10 @@ class Sequences(NamedTuple):
 
 
 class DeterministicMode(TorchFunctionMode):
-    """No dropout, and fixed batch statistics. Elementwise noise is one number for each draw."""
+    """For one run of a trial: no dropout, the whole batch's statistics, and one number for each noise draw.
+
+    It also records what the comparison needs, and raises `NotForReplicas` for what no replica can do.
+    """
 
     def __init__(self, whole: "DeterministicMode | None" = None) -> None:
         super().__init__()
@@ -66,7 +69,7 @@ class DeterministicMode(TorchFunctionMode):
         self.has_drawn_a_coin = False  # on the host, in the user's own code
         self.has_noise_to_replay = False  # inside a custom Function, whose backward would draw it again
         self.has_hooked_a_tensor = False
-        self.sequences: list[Sequences] = []
+        self.sequences: list[SequenceShape] = []
         self.scores: list[torch.Tensor | None] = []  # samples of what each argmax chose from
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,7 +113,7 @@ class DeterministicMode(TorchFunctionMode):
             self.tolerance = max(self.tolerance, _tolerance(name, result))
         return result
 
-    def remarks(self) -> Iterator[str]:
+    def notes(self) -> Iterator[str]:
         if self.statistics:
             yield "Batch statistics rightly differ from one device's: each replica normalises its own chunk."
         if self.draws:
@@ -155,11 +158,11 @@ class DeterministicMode(TorchFunctionMode):
         return {**given, "training": False}
 
 
-def _sequences(name: str, args: Any) -> Sequences | None:
+def _sequences(name: str, args: Any) -> SequenceShape | None:
     if name in _RECURRENT and len(args) == 9 and type(args[3]) is bool and args[0].dim() == 3:  # not packed
-        return Sequences(*args[0].shape[:2][:: -1 if args[8] else 1])
+        return SequenceShape(*args[0].shape[:2][:: -1 if args[8] else 1])
     if name == "multi_head_attention_forward" and args[1].dim() == 3:
-        return Sequences(*args[1].shape[:2])
+        return SequenceShape(*args[1].shape[:2])
     return None
 
 

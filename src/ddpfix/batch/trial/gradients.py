@@ -18,20 +18,24 @@ _LOOSEST = 0.2
 
 
 def gradients_differ(
-    runner: TrialRunner, split: Scatter, whole: TrialRun, gather: Mapping[str, int | str], rules: GatherRules
+    runner: TrialRunner,
+    scatter: Scatter,
+    whole: TrialRun,
+    overrides: Mapping[str, int | str],
+    rules: GatherRules,
 ) -> bool:
-    """False too where it cannot tell: this needs room for the activations, and backward is not held still."""
+    """Also False where it cannot tell: this needs room for the activations, and backward may draw noise."""
     if whole.mode.has_noise_to_replay:
         return False
     runner.keeps_activations = True
     try:
         with contextlib.suppress(CannotGather, RuntimeError):
-            whole = runner.run(split, None)
-            _backward(whole.chunk_result.result, whole)
-            chunks = [runner.run(split, index) for index in range(len(split.sizes))]
-            if not any(run.chunk_result.error for run in (whole, *chunks)):
-                gatherer = RuleGatherer([run.chunk_result for run in chunks], split.sizes, gather, rules)
-                _backward(gatherer.join([run.chunk_result.result for run in chunks], "output"), whole)
+            whole = runner.run(scatter, None)
+            _backward(whole.chunk.result, whole)
+            chunks = [runner.run(scatter, index) for index in range(len(scatter.sizes))]
+            if not any(run.chunk.error for run in (whole, *chunks)):
+                gatherer = RuleGatherer([run.chunk for run in chunks], scatter.sizes, overrides, rules)
+                _backward(gatherer.gather([run.chunk.result for run in chunks], "output"), whole)
                 return not are_close(
                     _summed(chunks), _summed([whole]), min(_SLACK * rules.tolerance, _LOOSEST)
                 )
@@ -42,7 +46,7 @@ def gradients_differ(
 
 def _backward(result: Any, run: TrialRun) -> None:
     # The caller's own tensors and the model's may pass through a result, and must get no gradient.
-    theirs = set(map(id, run.chunk_result.originals.values())) | run.chunk_result.originals.keys()
+    theirs = set(map(id, run.chunk.originals.values())) | run.chunk.originals.keys()
     ends = [each for each in tensors_in(result) if each.grad_fn is not None and id(each) not in theirs]
     steps = (torch.arange(each.numel(), device=each.device) % 1009 for each in ends)
     torch.autograd.backward(

@@ -12,7 +12,7 @@ from ...utils.trees import label, parts_of, tensors_in
 from ..chunk import ChunkResult
 from ..closeness import are_close
 from ..gather.learned import GatherRules
-from ..gather.ops import Concatenated
+from ..gather.ops import Concatenate
 from ..rules import JOINED_RESULT, SPLIT_ARGUMENT
 from ..scatter import Scatter
 
@@ -35,40 +35,40 @@ def line_of_forward(model: nn.Module) -> Location | None:
 
 
 def stock_faults(
-    split: Scatter,
-    outcomes: Sequence[ChunkResult],
+    scatter: Scatter,
+    chunks: Sequence[ChunkResult],
     whole: ChunkResult,
     rules: GatherRules,
     line: Location | None,
 ) -> Iterator[Finding]:
-    for name, value in split.call.named():
-        for problem in _argument_faults(name, value, split):
+    for name, value in scatter.arguments.named():
+        for problem in _argument_faults(name, value, scatter):
             action = "split by sample, or copied whole."
             yield SPLIT_ARGUMENT.finding("", line, problem=f"Stock DataParallel {problem}.", action=action)
-    for problem in _result_faults(outcomes, whole, rules):
+    for problem in _result_faults(chunks, whole, rules):
         action = "joined to the one-device result."
         yield JOINED_RESULT.finding("", line, problem=f"Stock DataParallel {problem}.", action=action)
 
 
-def _argument_faults(path: str, value: Any, split: Scatter) -> Iterator[str]:
+def _argument_faults(path: str, value: Any, scatter: Scatter) -> Iterator[str]:
     if isinstance(value, torch.Tensor):
-        if path not in split.divided:
+        if path not in scatter.dims:
             yield f"would try to cut `{path}`, which has no batch dimension"
-    elif path in split.divided:
+    elif path in scatter.dims:
         yield f"would not split `{path}`, which has one item for each sample"
     elif isinstance(value, _STOCK_OPENS):
         for key, part in list((parts_of(value) or {}).items())[:100]:
-            yield from _argument_faults(f"{path}.{key}", part, split) if path.count(".") < 8 else ()
-    elif any(name.startswith(f"{path}.") for name in split.divided):
+            yield from _argument_faults(f"{path}.{key}", part, scatter) if path.count(".") < 8 else ()
+    elif any(name.startswith(f"{path}.") for name in scatter.dims):
         yield f"would not split `{path}`, a {type(value).__name__}"
 
 
-def _result_faults(outcomes: Sequence[ChunkResult], whole: ChunkResult, rules: GatherRules) -> Iterator[str]:
+def _result_faults(chunks: Sequence[ChunkResult], whole: ChunkResult, rules: GatherRules) -> Iterator[str]:
     yield from _ungathered("output", whole.result)
-    for path, joins in rules.leaves.items():
-        if path.startswith("output") and isinstance(joins[0], Concatenated) and joins[0].fill is not None:
+    for path, fitted in rules.leaves.items():
+        if path.startswith("output") and isinstance(fitted[0], Concatenate) and fitted[0].fill is not None:
             yield f"could not join {path}, which each replica pads to its own longest"
-    results = (tensors_in(each.result) for each in (whole, *outcomes))
+    results = (tensors_in(each.result) for each in (whole, *chunks))
     for expected, *losses in zip(*results, strict=False):
         if expected.dim() == 0 and expected.requires_grad and all(each.dim() == 0 for each in losses):
             added = sum(each.detach().to(expected.device) for each in losses)

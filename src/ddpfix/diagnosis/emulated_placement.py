@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..device_guard.guard import Witness
+from ..device_guard.guard import Mismatch, MismatchHandler, running_module
 from ..device_guard.operands import bound_operands, operands_of, with_operands
-from ..device_guard.policy import running_module
+from ..stack import CallStack
 
 _CPU = torch.device("cpu")
 _HOST, _GPU = "host", "gpu"
@@ -17,11 +17,14 @@ _EITHER = "either"  # it was sent to "cpu", as `"cuda" if available else "cpu"` 
 
 
 class EmulatedPlacement(TorchFunctionMode):
-    """Whatever names a GPU gets the CPU, so that code written for GPUs runs on a laptop."""
+    """Tracks where each tensor would be on a machine with a GPU, and reports operations that mix devices.
 
-    def __init__(self, model: nn.Module, witness: Witness) -> None:
+    Whatever names a GPU gets the CPU, so that code written for GPUs runs on a laptop.
+    """
+
+    def __init__(self, model: nn.Module, on_mismatch: MismatchHandler) -> None:
         super().__init__()
-        self._model, self._witness = model, witness
+        self._model, self._on_mismatch = model, on_mismatch
         self._sides: dict[int, str] = {}  # by the address of the storage, so that views follow
 
     def leave_on_host(self, held: Iterable[Any]) -> None:
@@ -72,13 +75,14 @@ class EmulatedPlacement(TorchFunctionMode):
 
     def _side_of_result(self, name: str, operands: list[torch.Tensor]) -> str:
         if not operands:
-            return _GPU if running_module(self._model) is None else _HOST
+            return _GPU if running_module(self._model, CallStack()) is None else _HOST
         sides = set(map(self._side, operands))
         return next(side for side in (_GPU, _EITHER, _HOST) if side in sides)
 
     def _report(self, device: torch.device, is_named: bool = False) -> None:
-        if running_module(self._model) is not None:
-            self._witness(device if is_named else None, device)
+        mismatch = Mismatch(Mismatch.Cause.NAMED_GPU if is_named else Mismatch.Cause.OTHER_DEVICE, device)
+        if running_module(self._model, mismatch.stack) is not None:
+            self._on_mismatch(mismatch)
 
     def _side(self, tensor: torch.Tensor) -> str:
         address = _address(tensor)
