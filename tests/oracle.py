@@ -1,4 +1,4 @@
-"""The right result of a case: what one device gives."""
+"""The right result of any training, which is what one device gives, and the comparison with it."""
 
 import torch
 
@@ -15,17 +15,39 @@ def weights_of(model):
     }
 
 
-def trained_weights(case, wrap, rank=0):
-    """Train `wrap(model)` as one process or one rank does."""
+def fit(model, step, *, ranks=(0,), steps=STEPS, optimizer=None):
+    """The tests' training loop. `step(model, index, rank)` runs forward and backward on one batch.
+
+    Each optimizer step uses the mean gradient of the batches of `ranks`. So a rank passes its own number,
+    and the one-device reference passes them all. Returns the model.
+    """
+    optimizer = optimizer or optimizer_for(model)
+    for index in range(steps):
+        optimizer.zero_grad()
+        for rank in ranks:
+            step(model, index, rank)
+        if len(ranks) > 1:
+            for parameter in model.parameters():
+                if parameter.grad is not None:
+                    parameter.grad /= len(ranks)
+        optimizer.step()
+    return model
+
+
+def plain_sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def fit_case(case, wrap, ranks=(0,)):
+    """Build the case from seed 0 and train `wrap(model)`. Returns the model."""
     torch.manual_seed(0)
     model, step = case.build()
-    model = wrap(model)
-    optimizer = optimizer_for(model)
-    for index in range(STEPS):
-        optimizer.zero_grad()
-        step(model, index, rank)
-        optimizer.step()
-    return weights_of(model)
+    return fit(wrap(model), step, ranks=ranks)
+
+
+def trained_weights(case, wrap, rank=0):
+    """Train `wrap(model)` as one process or one rank does."""
+    return weights_of(fit_case(case, wrap, [rank]))
 
 
 def reference_weights(case, ranks=1):
@@ -33,20 +55,7 @@ def reference_weights(case, ranks=1):
     on_gpu = case.home == "cuda" and torch.cuda.is_available()
     token = DATA_ON_GPU.set(on_gpu)
     try:
-        torch.manual_seed(0)
-        model, step = case.build()
-        if on_gpu:
-            model.cuda()
-        optimizer = optimizer_for(model)
-        for index in range(STEPS):
-            optimizer.zero_grad()
-            for rank in range(ranks):
-                step(model, index, rank)
-            for parameter in model.parameters():
-                if parameter.grad is not None:
-                    parameter.grad /= ranks
-            optimizer.step()
-        return weights_of(model)
+        return weights_of(fit_case(case, lambda model: model.cuda() if on_gpu else model, range(ranks)))
     finally:
         DATA_ON_GPU.reset(token)
 

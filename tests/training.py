@@ -7,7 +7,7 @@ import ddpfix
 
 from .cases import Case
 from .cases.case import WIDTH
-from .oracle import assert_same_weights, reference_weights, trained_weights, weights_of
+from .oracle import assert_same_weights, fit, plain_sgd, reference_weights, trained_weights, weights_of
 from .ranks import launch, succeeded
 
 TINY_BUCKETS = {"bucket_cap_mb": 1e-6}  # one to a tensor
@@ -22,22 +22,16 @@ def stack(depth=3):
 
 
 def train(model, rank, steps=6):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for index in range(steps):
-        optimizer.zero_grad()
-        model(batch(index, rank)).square().mean().backward()
-        optimizer.step()
-    return weights_of(model)
+    return one_device(model, [rank], steps)
 
 
 def one_device(model, ranks, steps=6):
-    """What `train` has to give on these ranks."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for index in range(steps):
-        optimizer.zero_grad()
+    """What `train` has to give on these ranks: their batches are joined into one."""
+
+    def step(model, index, _):
         model(torch.cat([batch(index, rank) for rank in ranks])).square().mean().backward()
-        optimizer.step()
-    return weights_of(model)
+
+    return weights_of(fit(model, step, steps=steps, optimizer=plain_sgd(model)))
 
 
 def seeded(build, seed=0):

@@ -10,7 +10,7 @@ from torch.nn import functional
 import ddpfix
 
 from ..conftest import gpus
-from ..oracle import assert_same_weights, differing_weights, weights_of
+from ..oracle import assert_same_weights, differing_weights, fit, plain_sgd, weights_of
 from ..ranks import run_ranks
 from .work import gpus_at_work
 
@@ -20,12 +20,10 @@ def batch(step):
 
 
 def trained(model, loss=lambda model, x: model(x).square().mean()):
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in range(3):
-        optimizer.zero_grad()
-        loss(model, batch(step)).backward()
-        optimizer.step()
-    return weights_of(model)
+    def step(model, index, rank):
+        loss(model, batch(index)).backward()
+
+    return weights_of(fit(model, step, steps=3, optimizer=plain_sgd(model)))
 
 
 def assert_splits_rightly(build):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..oracle import weights_of
+from ..oracle import fit, weights_of
 
 STEPS = 4
 SAMPLES = 16
@@ -29,16 +29,15 @@ def optimizer_for(model):
 def one_device_weights(model, samples=None, steps=STEPS):
     """The oracle: a plain loop on the CPU, with no framework and no ddpfix."""
     batch = torch.utils.data.default_collate(samples or dataset())
-    optimizer = optimizer_for(model)
-    for step in range(steps):
-        optimizer.zero_grad()
+
+    def step(model, index, rank):
         if isinstance(model, Healthy):
-            model.before_step(model, step)
+            model.before_step(model, index)
             model.loss_of(model, model, batch).backward()
         else:
             model(**batch).loss.backward()
-        optimizer.step()
-    return weights_of(model)
+
+    return weights_of(fit(model, step, steps=steps, optimizer=optimizer_for(model)))
 
 
 class Healthy(nn.Module):

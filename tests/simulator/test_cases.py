@@ -6,20 +6,14 @@ from torch import nn
 
 from ddpfix import simulate
 
-from ..cases import CASES, STEPS, optimizer_for
+from ..cases import CASES
+from ..oracle import fit_case
 
 SAME_DEVICE = "Expected all tensors to be on the same device"
 
 
 def train(name, wrap):
-    torch.manual_seed(0)
-    model, step = CASES[name].build()
-    wrapped, optimizer = wrap(model), optimizer_for(model)
-    for index in range(STEPS):
-        optimizer.zero_grad()
-        step(wrapped, index, 0)
-        optimizer.step()
-    return nn.utils.parameters_to_vector(model.parameters()).detach()
+    return nn.utils.parameters_to_vector(fit_case(CASES[name], wrap).parameters()).detach()
 
 
 def on_one_gpu(model):

@@ -7,7 +7,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ..cases import CASES, STEPS, optimizer_for
+from ..cases import CASES
+from ..oracle import fit_case
 from ..ranks import launch, run_ranks
 
 
@@ -24,19 +25,10 @@ def on_own_gpu(function, backend="nccl"):
 
 def train(name, rank=None, **ddp_kwargs):
     """As `rank` under DDP, or with no rank, on one GPU that averages over both ranks' batches."""
-    torch.manual_seed(0)
-    model, step = CASES[name].build()
-    wrapped, optimizer = model.cuda(), optimizer_for(model)
-    if rank is not None:
-        wrapped = DDP(model, device_ids=[rank], **ddp_kwargs)
-    for index in range(STEPS):
-        optimizer.zero_grad()
-        for each in (0, 1) if rank is None else (rank,):
-            step(wrapped, index, each)
-        for parameter in model.parameters():
-            if rank is None and parameter.grad is not None:
-                parameter.grad /= 2
-        optimizer.step()
+    if rank is None:
+        model = fit_case(CASES[name], lambda model: model.cuda(), ranks=[0, 1])
+    else:
+        model = fit_case(CASES[name], lambda model: DDP(model.cuda(), [rank], **ddp_kwargs), ranks=[rank])
     return nn.utils.parameters_to_vector(model.parameters()).detach()
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from ddpfix import simulate
 from ddpfix.simulator import count_work
 
+from ..oracle import fit, plain_sgd
 from ..ranks import run_ranks
 
 SAMPLES = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
@@ -24,11 +25,7 @@ class Regression(nn.Module):
 
 def weights_after_two_steps_on_the_cpu():
     model = Regression()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for _ in range(2):
-        optimizer.zero_grad()
-        model(SAMPLES)["loss"].backward()
-        optimizer.step()
+    fit(model, lambda *_: model(SAMPLES)["loss"].backward(), steps=2, optimizer=plain_sgd(model))
     return model.layer.weight.detach()
 
 
