@@ -16,7 +16,7 @@ from .subject import Batch, Excluded, Loss, Subject
 
 ROWS = (4, 4, 5)  # the last batch is ragged
 _STEP_LENGTH = 0.03
-_COUNTED_STEP = 1  # the first and the last hold trials, which use both GPUs whatever they decide
+_COUNTED_STEP = 1  # in the first, a layer that initialises itself rightly runs on one GPU
 
 Weights = dict[str, np.ndarray]
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import ddpfix
 from ddpfix import simulate
 from ddpfix.simulator import OLDEST_TORCH, count_work, why_unavailable
 
@@ -172,3 +173,20 @@ def test_work_is_counted_by_device_in_every_thread():
             torch.ones(2, 2) @ torch.ones(2, 2)
         model(torch.ones(3, 2))
     assert work == {"cuda:0": 2, "cuda:1": 2, "cpu": 1}
+
+
+class MixesSamples(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.cumsum(0))
+
+
+@pytest.mark.filterwarnings("ignore:ddpfix")
+@pytest.mark.parametrize(
+    "layer, expected", [(nn.Linear, {"cuda:0": 1, "cuda:1": 1}), (MixesSamples, {"cuda:0": 1})]
+)
+def test_the_work_of_a_trial_is_not_counted(layer, expected):
+    with simulate(2):
+        model = ddpfix.prepare(layer(3, 3).cuda())
+        with count_work() as work:
+            model(torch.randn(4, 3).cuda())
+    assert work == expected

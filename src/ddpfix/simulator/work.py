@@ -1,4 +1,4 @@
-"""Seeing which devices did work."""
+"""Counts the work that each device does, for tests that must see a batch being split."""
 
 import threading
 from collections import Counter
@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from ..batch import trial
+from ..reporting.locations import stack
 from .patching import Patches
 from .tags import tensors_in
 
@@ -22,6 +24,8 @@ _HEAVY_OPERATIONS = frozenset(
 
 
 class _CountWork(TorchFunctionMode):
+    """Counts heavy operations by the device of their result. All threads share one instance."""
+
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
@@ -29,17 +33,22 @@ class _CountWork(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", None) in _HEAVY_OPERATIONS:
+        if getattr(func, "__name__", None) in _HEAVY_OPERATIONS and not _is_in_trial():
             for output in tensors_in([result])[:1]:
                 with self._lock:
                     self.counts[str(output.device)] += 1
         return result
 
 
+def _is_in_trial() -> bool:
+    return any(frame.f_globals.get("__package__") == trial.__name__ for frame in stack())
+
+
 @contextmanager
 def count_work() -> Iterator[Counter[str]]:
     """Count the matrix products, convolutions and lookups of forward passes, by device name.
 
+    The work of ddpfix's trials is left out, since a trial uses every GPU even if the call then runs whole.
     It covers threads started in the block, and does not depend on the GPUs being simulated. If they
     are, enter `simulate` first.
 
