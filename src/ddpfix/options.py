@@ -15,6 +15,12 @@ NAMED_JOINS = ("first", "mean", "sum")
 
 @dataclass(frozen=True)
 class Options:
+    """The checked arguments of one `prepare` call. They do not change afterwards.
+
+    `split` gives an argument's batch dimension, or None to copy it. `gather` gives an output's batch
+    dimension, or one of `NAMED_JOINS`. `ddp_kwargs` holds the remaining keywords, which are DDP's.
+    """
+
     strategy: str = "auto"
     device_ids: tuple[int, ...] | None = None
     split: Mapping[str, int | None] = field(default_factory=dict)

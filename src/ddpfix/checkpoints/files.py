@@ -11,6 +11,8 @@ HEAD_SIZE = 512
 
 
 class Format(enum.Enum):
+    """The kinds of file that can be read. A file's first bytes decide its kind, and its name never does."""
+
     TORCH_ZIP = enum.auto()
     TORCH_PRE_ZIP = enum.auto()
     SAFETENSORS = enum.auto()
@@ -48,7 +50,7 @@ class File:
         head = self.head()
         found = format_of(head)
         if found is None:
-            raise self.error(_what_else(head))
+            raise self.error(_why_unreadable(head))
         return found
 
 
@@ -73,7 +75,7 @@ def format_of(head: bytes) -> Format | None:
     return None
 
 
-def _what_else(head: bytes) -> str:
+def _why_unreadable(head: bytes) -> str:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return "the file is empty. Copy or download it again."

@@ -11,7 +11,7 @@ from torch import nn
 
 from .files import File
 from .locating import locate
-from .matching import Slots
+from .matching import ModelEntries
 from .nesting import weights_within
 from .planning import listed, plan
 from .reading import read
@@ -20,7 +20,7 @@ from .writing import write
 
 @dataclass(frozen=True)
 class Loaded:
-    """How a checkpoint's keys differed from the model's."""
+    """What `load_checkpoint` returns: how the checkpoint's keys differed from the model's."""
 
     renamed: dict[str, str]  # the file's key -> the model's
     extra: tuple[str, ...]  # the file's keys that were not used
@@ -40,19 +40,19 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str], *, strict: b
             "Build the model, then call load_checkpoint(model, path)."
         )
     given = _existing(path)
-    slots = Slots(model)
+    entries = ModelEntries(model)
     with tempfile.TemporaryDirectory(prefix="ddpfix-", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)
         located = locate(given, scratch)
-        weights = read(located, scratch, partial(weights_within, slots=slots))
-        chosen = plan(slots, weights, located.file, strict=strict)
+        weights = read(located, scratch, partial(weights_within, entries=entries))
+        chosen = plan(entries, weights, located.file, strict=strict)
         if chosen.reshaped:
             warnings.warn(
                 f"ddpfix: {located.file.name} has another shape for {listed(chosen.reshaped)}. "
                 "They keep their present values, as a new head.",
                 stacklevel=2,
             )
-        write(model, slots.state, {key: weights[name] for key, name in chosen.sources.items()}, scratch)
+        write(model, entries.state, {key: weights[name] for key, name in chosen.sources.items()}, scratch)
     used = set(chosen.sources.values())
     return Loaded(chosen.renamed, tuple(name for name in weights if name not in used), tuple(chosen.missing))
 

@@ -9,12 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-_WRAPPERS = ("module", "_orig_mod")
+from ..torch_private.modules import COMPILED_CHILD
+
+_WRAPPERS = ("module", COMPILED_CHILD)  # what DataParallel, DDP and torch.compile add to a key
 _OTHER_SPELLING = {"weight": "gamma", "bias": "beta", "gamma": "weight", "beta": "bias"}
 
 
-class Slots:
-    """The places in a model that a checkpoint can fill."""
+class ModelEntries:
+    """The entries of a model's state dict, and the other names under which a file may hold each.
+
+    `state` holds the model's own tensors, not copies. Nothing here changes them.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.state = model.state_dict(keep_vars=True)
@@ -40,7 +45,7 @@ class Slots:
 
     def match(self, saved_keys: Iterable[str]) -> dict[str, str]:
         """The file's key for each of the model's, by the one renaming that fills the most."""
-        # Where two keys want one place, the one that needs less renaming gets it.
+        # If two saved keys map to the same key of the model, the one that needs less renaming wins.
         keys = sorted(saved_keys, key=lambda key: (key not in self.state, key.count(".")))
         best: dict[str, str] = {}
         for unwrap, names in self._unwrappings(keys):
@@ -59,11 +64,13 @@ class Slots:
         return sum(same_shape(self.state[key], weights[name]) for key, name in matched.items()), len(matched)
 
     def _unwrappings(self, keys: list[str]) -> Iterator[tuple[Callable[[str], str], dict[str, str]]]:
+        """The ways to strip wrappers from a saved key, mildest first, each with the names to look in."""
         for count in range(1 + max(map(_wrapper_depth, keys), default=0)):
             yield partial(_without_leading_wrappers, count=count), self._exact
         yield _unwrapped, self._loose
 
     def _prefix_changes(self) -> Iterator[tuple[str, str]]:
+        """Pairs of a prefix to remove from the saved keys and one to add, starting with no change."""
         bases = ["", *(f"{name}." for name in self.base_names)]
         # A LightningModule usually keeps the network in `self.model`.
         for holder, removed, added in product(("", "model."), bases, bases):
@@ -71,24 +78,24 @@ class Slots:
                 yield holder + removed, added
 
 
-def same_shape(slot: Any, value: Any) -> bool:
-    if not isinstance(slot, torch.Tensor):
+def same_shape(entry: Any, value: Any) -> bool:
+    if not isinstance(entry, torch.Tensor):
         return True  # a module's extra state
     if not isinstance(value, torch.Tensor):
         return False
     # Before torch 0.4 a scalar had one dimension.
-    return nn.parameter.is_lazy(slot) or slot.shape == value.shape or (slot.ndim, value.shape) == (0, (1,))
+    return nn.parameter.is_lazy(entry) or entry.shape == value.shape or (entry.ndim, value.shape) == (0, (1,))
 
 
 def _matched(keys: list[tuple[str, str]], names: dict[str, str], removed: str, added: str) -> dict[str, str]:
     matched: dict[str, str] = {}
     left_over = []
     for name, key in keys:
-        slot = names.get(added + name.removeprefix(removed)) if name.startswith(removed) else None
-        if slot is None:
+        entry = names.get(added + name.removeprefix(removed)) if name.startswith(removed) else None
+        if entry is None:
             left_over.append((name, key))
         else:
-            matched.setdefault(slot, key)
+            matched.setdefault(entry, key)
     for name, key in left_over:  # a head sits beside the base model, so it keeps its name
         if name in names:
             matched.setdefault(names[name], key)

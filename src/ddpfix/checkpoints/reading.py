@@ -72,29 +72,30 @@ def _read_zip(file: File, scratch: Path) -> Any:
         )
     if "data.pkl" not in records:
         raise file.error("it is a zip archive that torch.save did not write. Unpack it first.")
-    # Mapped, so that an optimizer's state is never read. torch would map compressed bytes as they are.
+    # With mmap an optimizer's state is never read. A compressed file must not be mapped: torch would
+    # take the compressed bytes for the tensor's values.
     can_map = all(member.compress_type == zipfile.ZIP_STORED for member in members)
     path = file.path
-    if path.name.endswith(".safetensors"):  # torch.load would go by the name
+    if path.name.endswith(".safetensors"):  # torch.load would choose its reader by this suffix
         path = Path(tempfile.mkdtemp(dir=scratch), "weights")
         path.symlink_to(file.path.resolve())
     return unpickle(file, lambda: torch.load(str(path), "cpu", weights_only=True, mmap=can_map))
 
 
 def _read_pre_zip(file: File, choose: Chooser) -> Weights:
-    """This format cannot be mapped. So read its outline first, and then keep the weights alone."""
+    """This format cannot be mapped. So load it once without data, then with the weights' data only."""
     _check_pickles_are_whole(file)
-    hollow: list[torch.UntypedStorage] = []
+    skipped: list[torch.UntypedStorage] = []
 
     def load(wanted: set[int]) -> Any:
-        hollow.clear()
+        skipped.clear()
         numbers = itertools.count()
 
         def place(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
             if next(numbers) in wanted:
                 return storage
-            hollow.append(torch.UntypedStorage(storage.nbytes(), device="meta"))
-            return hollow[-1]
+            skipped.append(torch.UntypedStorage(storage.nbytes(), device="meta"))
+            return skipped[-1]
 
         with file.path.open("rb") as stream:
             return torch.load(stream, place, weights_only=True)  # type: ignore[arg-type]
@@ -102,16 +103,16 @@ def _read_pre_zip(file: File, choose: Chooser) -> Weights:
     outline = choose(unpickle(file, lambda: load(set())), file)
     tensors = [value for value in outline.values() if isinstance(value, torch.Tensor)]
     if len(tensors) < len(outline) or any(tensor.layout != torch.strided for tensor in tensors):
-        wanted = set(range(len(hollow)))
+        wanted = set(range(len(skipped)))
     else:
         # torch gives one Python object for each storage, for as long as somebody holds it.
         used = {id(tensor.untyped_storage()) for tensor in tensors}
-        wanted = {number for number, storage in enumerate(hollow) if id(storage) in used}
+        wanted = {number for number, storage in enumerate(skipped) if id(storage) in used}
     return choose(unpickle(file, lambda: load(wanted)), file)
 
 
 def _check_pickles_are_whole(file: File) -> None:
-    """Five pickles come before the data. torch takes one that is cut off for one that is unsafe."""
+    """Five pickles come before the data. If one is truncated, torch wrongly reports it as unsafe."""
     with file.path.open("rb") as stream:
         try:
             for _ in range(5):

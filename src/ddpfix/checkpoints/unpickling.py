@@ -14,16 +14,17 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
+from ..torch_private.state_dicts import PICKLED_GENERATOR
 from .files import File
 
-_NO_PART_OF_A_CHECKPOINT = re.compile(
+_DANGEROUS_NAMES = re.compile(
     r"(os|posix|nt|sys|subprocess|runpy|socket|shutil)\.|(builtins|_?io)\.(eval|exec|open|__import__)$"
 )
 _MARK = "_ddpfix_stand_in"
 
 
-class _Record:
-    """Becomes an empty mapping, which the unpickler may give both items and attributes."""
+class _MappingStandIn:
+    """Replaces most classes. Its instance is a marked, empty mapping, which takes items and attributes."""
 
     def __new__(cls, *arguments: object) -> Any:
         record: OrderedDict[object, object] = OrderedDict()
@@ -31,13 +32,15 @@ class _Record:
         return record
 
 
-class _Items:
+class _ListStandIn:
+    """Replaces `deque`. Its instance is a plain list, since the safe unpickler appends only to those."""
+
     def __new__(cls, *arguments: object) -> Any:
         return []
 
 
-class _Opaque:
-    """Takes a state of any shape, and drops it."""
+class _OpaqueStandIn:
+    """Replaces a class whose pickled state is not a dict. It accepts any state, and drops it."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -47,13 +50,13 @@ class _Opaque:
 
 
 def _stand_in(name: str) -> type:
-    if name.startswith(("numpy.", "random.", "pandas.", "torch._C.Generator")):
-        return _Opaque
-    return _Items if name == "collections.deque" else _Record
+    if name.startswith(("numpy.", "random.", "pandas.", PICKLED_GENERATOR)):
+        return _OpaqueStandIn
+    return _ListStandIn if name == "collections.deque" else _MappingStandIn
 
 
 def holds_stand_in(value: object) -> bool:
-    if isinstance(value, _Opaque) or value is _Record or hasattr(value, _MARK):
+    if isinstance(value, _OpaqueStandIn) or value is _MappingStandIn or hasattr(value, _MARK):
         return True
     parts = [*value, *value.values()] if isinstance(value, dict) else value
     return isinstance(parts, list | tuple | set) and any(map(holds_stand_in, parts))
@@ -75,17 +78,17 @@ def unpickle(file: File, load: Callable[[], Any]) -> Any:
                 return load()
         except pickle.UnpicklingError as error:
             name = _refused_name(str(error))
-            if name is None or name in stand_ins or _NO_PART_OF_A_CHECKPOINT.match(name):
+            if name is None or name in stand_ins or _DANGEROUS_NAMES.match(name):
                 raise _refusal(file, name, str(error)) from None
             stand_ins[name] = _stand_in(name)
         except (MemoryError, PermissionError):
             raise
-        except Exception as error:  # what bytes that end early raise depends on where they end
+        except Exception as error:  # a truncated file raises many kinds of error, by where it was cut
             if stand_ins and isinstance(error, TypeError | AttributeError | ValueError):
                 name = [*stand_ins][-1]
-                if stand_ins[name] is _Opaque:
+                if stand_ins[name] is _OpaqueStandIn:
                     raise _refusal(file, name, str(error)) from None
-                stand_ins[name] = _Opaque  # its state is not a dict, as with __slots__
+                stand_ins[name] = _OpaqueStandIn  # its state is not a dict, as with __slots__
                 continue
             raise file.damaged(error) from None
 

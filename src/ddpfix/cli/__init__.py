@@ -20,8 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     arguments = parser().parse_args(words or ["--help"])
-    arguments.words = words  # to start again with
-    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch says so, and needs none
+    arguments.words = words  # for a command that has to restart itself
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch warns, but needs no NumPy
     try:
         status: int = import_module(f".{arguments.command}", __name__).run(arguments)
         sys.stdout.flush()

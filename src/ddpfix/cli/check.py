@@ -12,7 +12,7 @@ from .terminal import output_to_stderr, progress, show, show_report
 def run(arguments: Namespace) -> int:
     with progress("importing torch"):
         from .devices import GPUS, has_real_gpus, why_no_simulation
-    # The model is built among GPUs too, since builders call `.cuda()`.
+    # The simulation covers building the model too, since builders call `.cuda()`.
     simulates = not has_real_gpus() and why_no_simulation(arguments.words) is None
     with output_to_stderr(), ddpfix.simulate(GPUS) if simulates else contextlib.nullcontext():
         report = _report(arguments)

@@ -5,6 +5,8 @@ from torch import nn
 
 
 class Tagger(nn.Module):
+    """Gives each token a tag. The demo needs its faults, so they must stay."""
+
     def __init__(self, words: int, tags: int, width: int = 16) -> None:
         super().__init__()
         self.embed = nn.Embedding(words, width)

@@ -49,7 +49,7 @@ def _variables(gpus: int) -> dict[str, str]:
 
 
 def _launch(command: list[str], gpus: int) -> int:
-    """torchrun, in this process: as a command, it turns every status of a script into 1."""
+    """Run torchrun in this process. As a command, it would turn any failing status of the script into 1."""
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -65,8 +65,8 @@ def _launch(command: list[str], gpus: int) -> int:
             command[0],
         ]
     )
-    options.training_script_args = command[1:]  # past its parser, which takes some for its own
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # torchrun would, with a long notice
+    options.training_script_args = command[1:]  # not through torchrun's parser, which would consume some
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # else torchrun sets it, and prints a long notice
     try:
         torchrun.run(options)
     except SignalException as interruption:

@@ -6,7 +6,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
@@ -22,6 +22,7 @@ _FORMS = "a model, a class, or a function that returns the model or (model, exam
 
 @contextlib.contextmanager
 def users_code(doing: str) -> Iterator[None]:
+    """Turn what the user's code raises in the block into a CommandError that says what was being done."""
     try:
         yield
     except (CommandError, KeyboardInterrupt):
@@ -99,7 +100,7 @@ def _attribute(module: ModuleType, place: str, name: str) -> Any:
     return value
 
 
-def _suggestion(owner: Any, name: str) -> str:
+def _suggestion(owner: object, name: str) -> str:
     if nearest := difflib.get_close_matches(name, dir(owner), n=1):
         return f" Did you mean {nearest[0]}?"
     own = [
@@ -113,7 +114,7 @@ def _suggestion(owner: Any, name: str) -> str:
     return f" It defines {', '.join(own[:10])}." if own else ""
 
 
-def _call(builder: Any, target: str) -> Any:
+def _call(builder: Callable[[], object], target: str) -> object:
     try:
         inspect.signature(builder).bind()
     except TypeError as error:

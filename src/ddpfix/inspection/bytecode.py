@@ -17,7 +17,10 @@ Lines = list[tuple[int, dis.Instruction]]
 
 
 class Load(NamedTuple):
-    """A dotted name such as `self.first.weight`. Its first part is "" where that is an expression."""
+    """A read of a variable or of a dotted name such as `self.first.weight`.
+
+    The chain starts with "" where the first attribute is read from an expression, as in `f(x).weight`.
+    """
 
     chain: tuple[str, ...]
     location: Location
@@ -25,7 +28,10 @@ class Load(NamedTuple):
 
 
 class Statement(NamedTuple):
-    """The names and the strings, keywords among them, that one statement uses."""
+    """The names and the string constants, keywords among them, that one statement uses.
+
+    Bytecode does not mark statements, so one is taken to end at a store, a return, a pop or a branch.
+    """
 
     location: Location
     names: tuple[str, ...]
@@ -35,10 +41,12 @@ class Statement(NamedTuple):
 
 
 class Decoded(NamedTuple):
+    """What a function and the functions in it refer to. It is cached and shared, so it is immutable."""
+
     loads: tuple[Load, ...]
     statements: tuple[Statement, ...]
     globals: frozenset[str]
-    assigned: frozenset[str]  # after `global` or `nonlocal`
+    assigned: frozenset[str]  # the `global` and `nonlocal` variables that it assigns
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:

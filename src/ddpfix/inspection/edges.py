@@ -10,6 +10,7 @@ from torch import nn
 
 from ..reporting.locations import is_installed, is_torch_or_stdlib
 from ..torch_private.modules import (
+    CHILDREN,
     FORWARD_HOOK_TABLES,
     RNN_CACHES,
     TENSOR_TABLES,
@@ -22,7 +23,8 @@ from .kinds import PLAIN_VALUES, Kind, kind_of
 
 MAX_ITEMS = 2000
 _MAX_CONSTANTS = 64
-# What every module has. Children and forward hooks are listed apart, and torch replicates tensors.
+# The attributes that every module has are skipped. Children and forward hooks get edges of their own,
+# and torch replicates the parameters and buffers.
 _MODULE_TABLES = frozenset(vars(nn.Module())) | RNN_CACHES
 
 # How an edge is held ("attribute", "item", "cell"...), and under which name.
@@ -72,7 +74,7 @@ def _module_edges(module: nn.Module, is_registered: bool) -> Edges:
             if kind_of(child):
                 edges["child", name] = child
     else:  # torch does not replicate it, so its tables are containers like any other
-        tables += ("_modules", *TENSOR_TABLES, *sorted(RNN_CACHES))
+        tables += (CHILDREN, *TENSOR_TABLES, *sorted(RNN_CACHES))
     for name in tables:
         if held.get(name):
             edges["attribute", name] = held[name]
@@ -80,10 +82,11 @@ def _module_edges(module: nn.Module, is_registered: bool) -> Edges:
 
 
 def _items(values: Iterable[Any]) -> list[tuple[Key, Any]]:
+    """The edges to a container's items. Long tables of plain values, and long runs of tensors, get none."""
     items = [(("item", index), part) for index, part in enumerate(values)]
     if len(items) > _MAX_CONSTANTS and all(_is_plain_row(part) for _, part in items[:: len(items) // 8]):
         return []
-    if sum(type(part) is torch.Tensor for _, part in items) > _MAX_CONSTANTS:  # a log, not worth moving
+    if sum(type(part) is torch.Tensor for _, part in items) > _MAX_CONSTANTS:  # likely a log of results
         return [(key, part) for key, part in items if type(part) is not torch.Tensor]
     return items
 
@@ -102,16 +105,18 @@ def _function_edges(function: FunctionType) -> list[tuple[Key, Any]]:
     pairs += [(("keyword", name), part) for name, part in (function.__kwdefaults__ or {}).items()]
     if not is_installed(code.co_filename):
         return pairs + [(("global", name), space[name]) for name in decoded(code).globals if name in space]
-    # A library's registries and caches are its own business.
+    # Of a library's globals only modules and tensors count. Its registries and caches must not be copied.
     named = ((name, space[name]) for name in names_in(code) if name in space)
     return pairs + [(("global", name), part) for name, part in named if computes(part)]
 
 
 def computes(value: Any) -> bool:
+    """Whether the value is a module or a tensor."""
     return kind_of(value) in (Kind.MODULE, Kind.TENSOR)
 
 
 def contents_of(cell: CellType) -> dict[None, Any]:
+    """A closure cell's value under the key None, or nothing for an empty cell."""
     try:
         return {None: cell.cell_contents}
     except ValueError:

@@ -15,10 +15,10 @@ from ..torch_private.modules import FORWARD_HOOK_TABLES, buffers_of, parameters_
 from .bytecode import decoded, names_in
 from .edges import MAX_ITEMS, Key, computes, edges_of
 from .kinds import Kind, is_library_class, is_users, kind_of
-from .reach import ClassMember, Reach, Reached, layers_of
+from .reach import ClassMember, ReachableCode, Reached, layers_of
 
 _MAX_DEPTH = 50
-_MAX_OBJECTS = 20_000  # beside a few for each module
+_MAX_OBJECTS = 20_000  # in addition to ten for each module
 CLASS_KEY: Key = ("class", None)
 _SIZED = (Kind.DICT, Kind.LIST, Kind.SET, Kind.TUPLE)
 
@@ -29,21 +29,28 @@ class Node:
 
     kind: Kind
     module: str  # the path of the registered module from which it was first reached
-    parent: int
-    key: Key
+    parent: int  # the index of the node from which it was first reached, or -1 for a registered module
+    key: Key  # of the edge from the parent
     depth: int = 0
-    is_registered: bool = False
-    is_expanded: bool = False
+    is_registered: bool = False  # one of the model's modules, parameters or buffers
+    is_expanded: bool = False  # False for a class, and where a limit ended the walk
     edges: dict[Key, int] = field(default_factory=dict)
 
 
 class ModelGraph:
+    """Every object that a model's forward may reach, and the references between them.
+
+    `objects[i]` is the object that `nodes[i]` describes. The registered modules come first, with the model at
+    index 0. Building the graph changes no object. Where a limit on size or depth ends the walk, `limits` gets
+    a sentence that says so.
+    """
+
     def __init__(self, model: nn.Module, entry: str = "forward") -> None:
         self.model = model
         self.objects: list[Any] = []
         self.nodes: list[Node] = []
         self.limits: dict[str, None] = {}
-        self._reach = Reach(entry)
+        self._reach = ReachableCode(entry)
         self._indices: dict[int, int] = {}
         self._pending: deque[int] = deque()
         self._paths = {id(module): path for path, module in model.named_modules()}
@@ -53,7 +60,7 @@ class ModelGraph:
                 self._add(module, Kind.MODULE, -1, ("child", path))
             for name, tensor in chain(parameters_of(module).items(), buffers_of(module).items()):
                 self.tensor_paths.setdefault(id(tensor), f"{path}.{name}".lstrip("."))
-        self._most_objects = _MAX_OBJECTS + 10 * len(self.nodes)
+        self._max_objects = _MAX_OBJECTS + 10 * len(self.nodes)
         self._walk()
 
     @property
@@ -73,7 +80,7 @@ class ModelGraph:
             while reach.members:
                 self._add_member(reach.members.pop())
             if not self._pending:
-                reach.settle_ambiguous()
+                reach.resolve_ambiguous()
 
     def _add(self, value: Any, kind: Kind, parent: int, key: Key) -> int:
         index = self._indices.get(id(value))
@@ -98,7 +105,7 @@ class ModelGraph:
             return self._stop(index, f"holds more than {MAX_ITEMS:,} items")
         if node.depth >= _MAX_DEPTH:
             return self._stop(index, f"is nested more than {_MAX_DEPTH} deep")
-        if not node.is_registered and len(self.nodes) > self._most_objects:
+        if not node.is_registered and len(self.nodes) > self._max_objects:
             return self._stop(index, f"leads to more than {_MAX_OBJECTS:,} objects")
         node.is_expanded = True
         for key, part in edges_of(value, node.kind, node.is_registered).items():
@@ -121,16 +128,16 @@ class ModelGraph:
         if kind is None or member.instance is None:
             return
         # A library's methods are many, and hardly any holds a part of this model.
-        if not (computes(value) or self._is_open(member, layers)):
+        if not (computes(value) or self._may_hold_model_parts(member, layers)):
             return
         index, key = self._indices[id(class_of(member.instance))], ("member", (member.owner, member.name))
         self.nodes[index].edges[key] = self._add(value, kind, index, key)
 
     @staticmethod
-    def _is_open(member: ClassMember, layers: list[Any]) -> bool:
+    def _may_hold_model_parts(member: ClassMember, layers: list[FunctionType]) -> bool:
         if not layers:
             return not is_library_class(member.owner)
-        return any(is_users(function) or _holds_what_computes(function) for function in layers)
+        return any(is_users(function) or _holds_module_or_tensor(function) for function in layers)
 
     def _stop(self, index: int, reason: str) -> None:
         if len(self.limits) < 10:
@@ -182,7 +189,7 @@ class ModelGraph:
         statements = (each for code in codes if name in names_in(code) for each in decoded(code).statements)
         return next((each.location for each in statements if each.stored_attribute == name), None)
 
-    def line_loading(self, name: str, module: str, within: Any = None) -> Location | None:
+    def line_loading(self, name: str, module: str, within: FunctionType | None = None) -> Location | None:
         """A line that loads the name, in the given function or else preferably in the module's own code."""
         near = [reached for reached in self.code if name in names_in(reached.function.__code__)]
         near.sort(key=lambda reached: reached.module != module)
@@ -215,7 +222,7 @@ def _variable_name(function: FunctionType, key: Key) -> str:
     return str(name)
 
 
-def _holds_what_computes(function: Any) -> bool:
+def _holds_module_or_tensor(function: FunctionType) -> bool:
     for key, part in edges_of(function, Kind.FUNCTION).items():
         if any(map(computes, edges_of(part, Kind.CELL).values() if key[0] == "cell" else [part])):
             return True

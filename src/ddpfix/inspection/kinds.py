@@ -14,15 +14,17 @@ from torch import nn
 
 from ..integrations import INTEGRATIONS
 from ..reporting.locations import is_installed, is_torch_or_stdlib
+from ..torch_private.operators import COMPILER_PACKAGE, OPERATORS_MODULE
 from ..utils.trees import ATOMS, HEAP_TYPE, is_plain_class
 
 GPU_NAME = re.compile(r"cuda:\d+")
 PLAIN_VALUES = ATOMS - {torch.device, str}
-# They hold the model, but forward does not compute through them, and a copy would do harm.
-_NOT_HELPERS = (
+# Objects from these modules may hold the model, but forward does not compute through them, and
+# copying a trainer or an optimizer would do harm.
+_IGNORED_MODULES = (
     "ddpfix.",
-    "torch._dynamo",
-    "torch._ops",
+    COMPILER_PACKAGE,
+    OPERATORS_MODULE,
     "torch.distributed",
     "torch.optim",
     "torch.utils.data",
@@ -39,6 +41,11 @@ _STANDARD_RECORDS = (
 
 
 class Kind(enum.Enum):
+    """How an object can hold other objects, which decides how it is inspected and how it is copied.
+
+    TENSOR and DEVICE hold nothing. They have a kind because a replica may need them on its own GPU.
+    """
+
     MODULE = enum.auto()
     OBJECT = enum.auto()
     CLASS = enum.auto()
@@ -56,7 +63,7 @@ class Kind(enum.Enum):
     DEVICE = enum.auto()
 
 
-_BY_BASE: tuple[tuple[Any, Kind | None], ...] = (
+_BY_BASE: tuple[tuple[type | tuple[type, ...], Kind | None], ...] = (
     (torch.Tensor, Kind.TENSOR),
     (torch.jit.ScriptModule, None),
     (nn.Module, Kind.MODULE),
@@ -78,7 +85,7 @@ _known: weakref.WeakKeyDictionary[type, Kind | None] = weakref.WeakKeyDictionary
 
 
 def kind_of(value: Any) -> Kind | None:
-    """None for what holds nothing that a replica needs its own copy of."""
+    """The kind of a value, or None if it holds nothing that a replica needs its own copy of."""
     kind = type(value)
     if kind in PLAIN_VALUES:
         return None
@@ -108,7 +115,7 @@ def _classify(kind: type) -> Kind | None:
         if f"{home}.{base.__name__}" in _STANDARD_RECORDS:
             return Kind.OBJECT
         is_standard = home.partition(".")[0] in sys.stdlib_module_names and is_torch_or_stdlib_class(base)
-        if home.startswith(_NOT_HELPERS) or (is_standard and home not in _STANDARD_MIXINS):
+        if home.startswith(_IGNORED_MODULES) or (is_standard and home not in _STANDARD_MIXINS):
             return None
     return Kind.OBJECT if is_plain_class(kind) else None
 
@@ -128,5 +135,6 @@ def is_library_class(kind: type) -> bool:
 
 
 def is_users(function: FunctionType) -> bool:
+    """Whether the function is from the user's own files, and not from Python or an installed package."""
     file = function.__code__.co_filename
     return not is_torch_or_stdlib(file) and not is_installed(file)

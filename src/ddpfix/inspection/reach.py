@@ -24,13 +24,15 @@ _HELPER_DEPTH = 2
 
 
 class Reached(NamedTuple):
+    """A function that a call of the model may run."""
+
     function: Any  # a FunctionType, which mypy would take for a method here
     module: str  # the path of the first module that runs it
     instance: Any  # its first argument, where that is known
 
 
 class ClassMember(NamedTuple):
-    """An attribute of a class, seen through one instance."""
+    """A method or other attribute of the class `owner`, with the instance through which it was found."""
 
     instance: Any
     module: str
@@ -38,11 +40,18 @@ class ClassMember(NamedTuple):
     name: str
 
 
-class Reach:
+class ReachableCode:
+    """Finds the functions that a call may run, from the names in the functions found so far.
+
+    A class member is reachable once reachable code mentions its name, and waits in `_waiting` until then. A
+    name that tensors or containers have too, such as `to`, proves nothing, so that member needs a load from
+    the very object that has it. `names` and `code` only grow.
+    """
+
     def __init__(self, entry: str) -> None:
         self.names: set[str] = set()
         self.code: list[Reached] = []
-        self.members: list[ClassMember] = []  # newly reached: the survey takes them from here
+        self.members: list[ClassMember] = []  # newly reached: `ModelGraph` pops them from here
         self._entries = _IMPLICIT | {"forward", entry}
         self._seen: set[int] = set()
         self._waiting: dict[str, list[ClassMember]] = defaultdict(list)
@@ -85,7 +94,7 @@ class Reach:
             for helper in _helpers_of(function):
                 self.add_function(helper, module, None, 0 if is_users(helper) else depth + 1)
 
-    def settle_ambiguous(self) -> None:
+    def resolve_ambiguous(self) -> None:
         """Reach the members that are loaded from the very object that has them."""
         candidates = [member for member in self._ambiguous if member.name in self.names]
         wanted = {member.name for member in candidates}

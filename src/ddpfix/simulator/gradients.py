@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from .machine import Place, machine
 from .tags import place_of, tag
@@ -43,12 +44,14 @@ def place_of_edge(node: Any, output: int = 0) -> Place:
     return place
 
 
-def tag_arriving(node: Any, gradients: Sequence[Tensor | None]) -> None:
+def tag_arriving(node: Node, gradients: Sequence[Tensor | None]) -> None:
+    """Tag the gradients of the node's outputs, which backward passes to it."""
     for output, gradient in enumerate(gradients):
         tag(gradient, place_of_edge(node, output))
 
 
-def tag_leaving(node: Any, gradients: Sequence[Tensor | None]) -> None:
+def tag_leaving(node: Node, gradients: Sequence[Tensor | None]) -> None:
+    """Tag the gradients of the node's inputs, which it has computed."""
     for edge, gradient in zip(node.next_functions, gradients, strict=False):
         tag(gradient, place_of_edge(*edge))
 

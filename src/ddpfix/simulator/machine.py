@@ -14,6 +14,8 @@ CPU = torch.device("cpu")
 
 @dataclass(eq=False)
 class Gpu:
+    """One GPU of one `simulate` block. It compares by identity, so a later block's GPU is another one."""
+
     index: int
     device: torch.device
     # False once its block has ended, which turns the tensors still on it into CPU tensors.
@@ -28,12 +30,16 @@ Place = Gpu | None
 
 
 class ThreadState(threading.local):
+    """What each thread has for itself. As under CUDA, a new thread starts on GPU 0."""
+
     current_index = 0
     # The GPU and the CPU operands of the operation that is running, for saved-tensor hooks.
     operation: tuple[Gpu, Sequence[torch.Tensor]] | None = None
 
 
 class Machine:
+    """The process's one simulation. `gpus` is empty exactly when no `simulate` block is active."""
+
     def __init__(self) -> None:
         self.gpus: list[Gpu] = []
         self.thread = ThreadState()

@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from .handlers import Handler, handler_for
+from .handlers import OpHandler, handler_for
 from .machine import machine
 
 
 class SimulatedCuda(TorchFunctionMode):
+    """Passes each torch call to its handler, which applies CUDA's device rules and tags the results.
+
+    It holds only a cache of handlers. All state is in `machine`, so one instance serves every thread and
+    block.
+    """
+
     def __init__(self) -> None:
         super().__init__()
-        self._handlers: dict[Any, Handler | None] = {}
+        self._handlers: dict[Any, OpHandler | None] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs is None:

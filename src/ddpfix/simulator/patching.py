@@ -6,13 +6,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+Original = Callable[..., Any]  # the function that `MonkeyPatches.wrap` replaced
+
 _ABSENT = object()
 
 
-class Patches(ExitStack):
-    """An undo log, replayed in reverse when its block ends."""
+class MonkeyPatches(ExitStack):
+    """Replaces attributes for one block. When it ends, they are restored in reverse order."""
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         # vars() gives a descriptor as it is, and tells an inherited attribute from the owner's own.
         previous = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
@@ -21,7 +23,7 @@ class Patches(ExitStack):
         else:
             self.callback(setattr, owner, name, previous)
 
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Replace a function or method by `wrapper`, which gets the original as its first argument."""
         original = getattr(owner, name)
 
@@ -32,10 +34,10 @@ class Patches(ExitStack):
         self.set(owner, name, replacement)
 
     def enter_in_new_threads(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
-        """Modes are per thread, and DataParallel starts a thread for each replica."""
+        """Run each new thread inside `context()`. Modes are per thread, and each replica has a thread."""
 
         def start(original: Callable[..., None], thread: threading.Thread) -> None:
-            # An outer patch starts after an inner one, so its context ends up outside, as in this thread.
+            # The patch made first wraps `run` last, so the contexts nest in the order that they were made.
             run, had_own_run = thread.run, "run" in vars(thread)
 
             def run_in_context() -> None:

@@ -7,7 +7,7 @@ from importlib import import_module
 import torch
 
 from .machine import machine
-from .patching import Patches
+from .patching import MonkeyPatches
 from .requirements import check_can_simulate
 
 
@@ -28,7 +28,7 @@ def simulate(gpus: int = 2) -> Iterator[None]:
     # At import it builds tables of torch's functions, which must not hold our stand-ins.
     import_module("torch._dynamo")
 
-    with machine.running(gpus, MODE), Patches() as patches, machine.simulating():
+    with machine.running(gpus, MODE), MonkeyPatches() as patches, machine.simulating():
         stand_ins.install(patches)
         default_device = torch.get_default_device()
         try:

@@ -55,7 +55,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def graph(operands: list[Tensor]) -> tuple[Place, list[Tensor]]:
+def first_gpu_and_others(operands: list[Tensor]) -> tuple[Place, list[Tensor]]:
     """The first GPU among the operands, and the operands that are not on it."""
     first, others = None, []
     with DisableTorchFunction():

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..batch import trial
 from ..reporting.locations import stack
-from .patching import Patches
+from .patching import MonkeyPatches
 from .tags import tensors_in
 
 _HEAVY_OPERATIONS = frozenset(
@@ -57,6 +57,6 @@ def count_work() -> Iterator[Counter[str]]:
         assert work["cuda:0"] and work["cuda:1"]
     """
     mode = _CountWork()
-    with Patches() as patches, mode:
+    with MonkeyPatches() as patches, mode:
         patches.enter_in_new_threads(lambda: mode)
         yield mode.counts

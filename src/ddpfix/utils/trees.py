@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+# The types that hold no tensor and need no copy.
 ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, torch.Size}
 )
@@ -44,13 +45,13 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> bool:
     is_special = callable(value) or isinstance(value, nn.Module | ModuleType | enum.Enum)
     return not is_special and is_plain_class(type(value))
 
 
 def is_plain_class(kind: type) -> bool:
-    """With a finaliser, or with state kept in C, a copy of the attributes is not the same thing."""
+    """Whether a copy of an instance's attributes is a full copy: it has no finaliser, and no state in C."""
     is_all_python = kind is not object and all(base.__flags__ & HEAP_TYPE for base in kind.__mro__[:-1])
     has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
     return (
@@ -60,8 +61,8 @@ def is_plain_class(kind: type) -> bool:
     )
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
-    """Those in slots too, and past any `__getattr__`."""
+def attributes_of(value: object) -> dict[str, Any]:
+    """An object's own attributes, including those in slots. No `__getattr__` is run."""
     attributes: dict[str, Any] = {}
     with contextlib.suppress(AttributeError):
         attributes.update(object.__getattribute__(value, "__dict__"))
@@ -78,7 +79,7 @@ def rebuilt(template: Any, parts: Mapping[Any, Any]) -> Any:
     """A new object like `template` that holds `parts`, as `parts_of` gives them."""
     kind: Any = type(template)
     if isinstance(template, tuple):
-        if hasattr(kind, "_fields"):  # past __new__, which a subclass may have changed
+        if hasattr(kind, "_fields"):  # a named tuple: skip its __new__, which a subclass may have changed
             return tuple.__new__(kind, parts.values())
         return kind(parts.values())
     if kind is list:
@@ -115,7 +116,7 @@ def _rebuilt_mapping(template: Any, parts: Mapping[Any, Any]) -> Any:
     return mapping
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
     """Every tensor in a nested value, in order."""
     pending, seen = [(value, 0)], {}
     while pending:
@@ -154,7 +155,7 @@ def _mapped(
 
 
 def is_plain_entry(value: Any) -> bool:
-    """Whether it is made of integers, strings, devices and the like, as an entry in a log of calls is."""
+    """Whether it holds only integers, strings, devices and the like, in plain containers, and no float."""
     if isinstance(value, dict):
         value = list(value.values())
     if type(value) in (list, tuple):

@@ -11,113 +11,129 @@ from typing import NamedTuple
 
 from .fingerprints import Fingerprint, norm
 from .job import Record
-from .verdict import Engine, Library, Outcome, Run
+from .verdict import EngineName, Library, Outcome, Run
 
 _TOLERANCE = 2e-4
 _EPSILONS_ALLOWED = 4
-# Multiples of what a nudge to the starting weights changes on one device.
-_SPREADS_ALLOWED = 2
-_RESIDUES_ALLOWED = 10
-# A tensor under this share of the whole may be zero in theory, as the gradient of attention's key bias is.
-_SMALL_SHARE = 0.01
+# Multiples of the difference that perturbing the starting weights makes on one device.
+_ROUNDING_FACTOR = 2
+_ROUNDED_ZERO_FACTOR = 10
+# A tensor under this fraction of the whole may be zero in theory, as the gradient of attention's key bias is.
+_SMALL_FRACTION = 0.01
 
 # A reference and a run that both began each step from the same weights. None if either failed.
-Anchored = tuple[Record, list[Record]] | None
+Resynced = tuple[Record, list[Record]] | None
 
 
-class _Gap(NamedTuple):
+class _Difference(NamedTuple):
+    """How far one parameter's gradient or value is from the reference's, on one rank at one step."""
+
     step: int
-    what: str
+    what: str  # "gradient" or "value"
     parameter: str
     rank: int | None
     distance: float
-    size: float  # the reference's
-    small_size: float
-    remark: str
+    size: float  # the norm of the reference's tensor
+    small_size: float  # a norm under which the tensor may be zero but for rounding
+    remark: str  # what to print in place of a percentage
 
     @property
-    def share(self) -> float:
+    def relative(self) -> float:
         return self.distance / self.size if self.size else math.inf
 
     def __str__(self) -> str:
         rank = "" if self.rank is None else f" on rank {self.rank}"
-        return f"the {self.what} of {self.parameter}{rank} {self.remark or f'differs by {self.share:.2%}'}"
+        return f"the {self.what} of {self.parameter}{rank} {self.remark or f'differs by {self.relative:.2%}'}"
 
 
-class Judge:
-    def __init__(self, reference: Record, run_nudged: Callable[[], Record]) -> None:
-        self._reference, self._run_nudged = reference, run_nudged
+class Comparer:
+    """Compares runs with one reference.
+
+    A run is "different" only if it differs by more than a slightly perturbed one-device run does, and "same"
+    only within the tolerance. Anything between is "inconclusive". The perturbed run is made at most once.
+    """
+
+    def __init__(self, reference: Record, run_perturbed: Callable[[], Record]) -> None:
+        self._reference, self._run_perturbed = reference, run_perturbed
         self._tolerance = max(_TOLERANCE, _EPSILONS_ALLOWED * reference.epsilon)
-        self._is_coarse = self._tolerance > _TOLERANCE
+        self._is_low_precision = self._tolerance > _TOLERANCE
         self.notes: list[str] = []
-        if self._is_coarse:
+        if self._is_low_precision:
             self.notes.append(
                 f"In this precision, a difference under {self._tolerance:.1%} counts as rounding."
             )
 
-    def judge(
-        self, library: Library, engine: Engine, records: list[Record], run_anchored: Callable[[], Anchored]
+    def compare(
+        self,
+        library: Library,
+        engine: EngineName,
+        records: list[Record],
+        run_resynced: Callable[[], Resynced],
     ) -> Run:
-        def ended(outcome: Outcome, gap: _Gap, reason: str = "") -> Run:
-            return Run(library, engine, outcome, gap.step, gap.parameter, f"{gap}{reason}")
+        def ended(outcome: Outcome, diff: _Difference, reason: str = "") -> Run:
+            return Run(library, engine, outcome, diff.step, diff.parameter, f"{diff}{reason}")
 
-        gaps = self._beyond_tolerance(self._reference, records)
-        if not gaps:
+        diffs = self._beyond_tolerance(self._reference, records)
+        if not diffs:
             return Run(library, engine, "same")
         if self._reference.draws_noise and engine == "DataParallel":
             return ended(
-                "inconclusive", gaps[0], ", but forward draws random numbers that cannot be repeated"
+                "inconclusive", diffs[0], ", but forward draws random numbers that cannot be repeated"
             )
-        reach = self._reach_of_rounding()
-        if beyond := [gap for gap in gaps if gap.share > reach or gap.share == math.inf]:
-            return ended("different", next(gap for gap in gaps if gap.step == beyond[0].step))
-        # Rounding may have built up, or hide a small fault. With equal weights at every step it cannot.
-        if (anchored := run_anchored()) and not (gaps := self._beyond_tolerance(*anchored)):
+        bound = self._rounding_bound()
+        if beyond := [diff for diff in diffs if diff.relative > bound or diff.relative == math.inf]:
+            return ended("different", next(diff for diff in diffs if diff.step == beyond[0].step))
+        # The difference is accumulated rounding, or a small fault. To tell which, run again and reset the
+        # weights to the reference's after each step, so that rounding cannot accumulate.
+        if (resynced := run_resynced()) and not (diffs := self._beyond_tolerance(*resynced)):
             return Run(library, engine, "same")
-        return ended("inconclusive", gaps[0], ", but two runs on one device can differ as much")
+        return ended("inconclusive", diffs[0], ", but two runs on one device can differ as much")
 
-    def _beyond_tolerance(self, reference: Record, records: list[Record]) -> list[_Gap]:
-        gaps = _gaps(reference, records)
-        return [gap for gap in gaps if gap.share > self._tolerance and not self._is_residue(gap)]
+    def _beyond_tolerance(self, reference: Record, records: list[Record]) -> list[_Difference]:
+        diffs = _differences(reference, records)
+        return [diff for diff in diffs if diff.relative > self._tolerance and not self._is_rounded_zero(diff)]
 
     @functools.cached_property
-    def _nudged(self) -> dict[tuple[str, str], list[_Gap]]:
-        gaps: dict[tuple[str, str], list[_Gap]] = {}
-        for gap in _gaps(self._reference, [self._run_nudged()]):
-            gaps.setdefault((gap.what, gap.parameter), []).append(gap)
-        return gaps
+    def _perturbed(self) -> dict[tuple[str, str], list[_Difference]]:
+        diffs: dict[tuple[str, str], list[_Difference]] = {}
+        for diff in _differences(self._reference, [self._run_perturbed()]):
+            diffs.setdefault((diff.what, diff.parameter), []).append(diff)
+        return diffs
 
-    def _is_residue(self, gap: _Gap) -> bool:
-        """Whether the tensor is tiny and varies as much on one device. One that is only tiny still counts."""
-        if gap.distance > self._tolerance * gap.small_size:
+    def _is_rounded_zero(self, diff: _Difference) -> bool:
+        """Whether the difference is tiny beside the other tensors, and like rounding on one device."""
+        if diff.distance > self._tolerance * diff.small_size:
             return False
-        if self._is_coarse:  # the nudge is lost in the last bit
+        if self._is_low_precision:  # the perturbation is smaller than one rounding step
             return True
-        own = self._nudged.get((gap.what, gap.parameter), ())
-        return any(gap.distance <= _RESIDUES_ALLOWED * nudged.distance for nudged in own)
+        own = self._perturbed.get((diff.what, diff.parameter), ())
+        return any(diff.distance <= _ROUNDED_ZERO_FACTOR * perturbed.distance for perturbed in own)
 
-    def _reach_of_rounding(self) -> float:
-        """A last bit can flip a ReLU or a maximum, and change a gradient by far more than a last bit."""
-        gaps = [gap for own in self._nudged.values() for gap in own if gap.small_size]
-        return _SPREADS_ALLOWED * max(
-            (gap.distance / max(gap.size, gap.small_size) for gap in gaps), default=0
+    def _rounding_bound(self) -> float:
+        """The largest relative difference that rounding can explain.
+
+        It is measured, since one rounding error can flip a ReLU or a maximum and so change a gradient a lot.
+        """
+        diffs = [diff for own in self._perturbed.values() for diff in own if diff.small_size]
+        return _ROUNDING_FACTOR * max(
+            (diff.distance / max(diff.size, diff.small_size) for diff in diffs), default=0
         )
 
 
-def _gaps(reference: Record, records: list[Record]) -> Iterator[_Gap]:
+def _differences(reference: Record, records: list[Record]) -> Iterator[_Difference]:
     """Every difference, by step, then parameter, then rank."""
     for step in range(len(reference.weights)):
         for what, expected, actual in (
             ("gradient", reference.gradients[step], [record.gradients[step] for record in records]),
             ("value", reference.weights[step], [record.weights[step] for record in records]),
         ):
-            small_size = _SMALL_SHARE * norm(expected)
+            small_size = _SMALL_FRACTION * norm(expected)
             for name in dict.fromkeys([*expected, *(name for snapshot in actual for name in snapshot)]):
                 for rank, snapshot in enumerate(actual):
                     if expected.get(name) != snapshot.get(name):
                         distance, size, remark = _measure(expected.get(name), snapshot.get(name))
                         named_rank = rank if len(records) > 1 else None
-                        yield _Gap(step, what, name, named_rank, distance, size, small_size, remark)
+                        yield _Difference(step, what, name, named_rank, distance, size, small_size, remark)
 
 
 def _measure(expected: Fingerprint | None, actual: Fingerprint | None) -> tuple[float, float, str]:

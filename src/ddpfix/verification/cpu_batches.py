@@ -13,7 +13,10 @@ from ..utils.trees import map_tensors, tensors_in
 
 
 class CpuBatches:
-    """Stands for a model, layer or method. A batch wholly on the CPU goes in, and its result comes back."""
+    """A proxy for a model, layer or method. It moves a CPU batch to the GPU, and the result back.
+
+    A call with any tensor already on a GPU passes through unchanged.
+    """
 
     def __init__(self, target: Any) -> None:
         object.__setattr__(self, "_target", target)

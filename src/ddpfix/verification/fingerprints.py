@@ -15,7 +15,7 @@ _LENGTH = 1024
 def fingerprint(tensor: torch.Tensor | None) -> Fingerprint | None:
     """A small tensor's values, or sums of a large one's with fixed random signs.
 
-    The sums are linear and keep distances, near enough: a difference in any one value shows in full.
+    This random projection roughly keeps distances, and a difference in any single value shows in full.
     """
     if tensor is None or torch.nn.parameter.is_lazy(tensor):
         return None

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from .fingerprints import Snapshot
-from .verdict import Engine
+from .verdict import EngineName
 
 STEPS = 6
 # Set in every process that `verify` starts.
@@ -14,7 +14,9 @@ INSIDE_VERIFY = "DDPFIX_INSIDE_VERIFY"
 
 @dataclass(frozen=True)
 class Job:
-    functions: bytes  # (build, step), opened only once the GPUs are there: importing them may look for some
+    """What `verify` was asked to do. Every run gets the same one, so it has to be picklable."""
+
+    functions: bytes  # (build, step). Unpickled after the GPUs are set up, since an import may use them.
     gpus: int
     simulated: bool
     default_dtype: str
@@ -25,10 +27,11 @@ class Task:
     """One run. A "reference" does on one device what `engine` should do on several."""
 
     library: Literal["reference", "stock", "ddpfix"]
-    engine: Engine
+    engine: EngineName
     home: Literal["cuda", "cpu"]  # the one device on which the user's code works as written
-    nudged: bool = False  # start from weights a hair away, to see how far rounding alone can carry
-    anchors: Path | None = None  # a reference leaves each step's weights here, and other runs go on from them
+    perturbed: bool = False  # start from slightly changed weights, to measure what rounding alone does
+    # A reference saves its weights here after each step. Any other run loads them after each step.
+    resync_folder: Path | None = None
 
     @property
     def is_distributed(self) -> bool:
@@ -37,13 +40,13 @@ class Task:
 
 @dataclass
 class Record:
-    """What one process saw, step by step."""
+    """What one process saw. `gradients` and `weights` have one entry for each step, in order."""
 
     model: str = ""
     gradients: list[Snapshot] = field(default_factory=list)
     weights: list[Snapshot] = field(default_factory=list)
     epsilon: float = 0.0  # of the coarsest dtype that it computed in
-    silenced: set[str] = field(default_factory=set)  # the rightful differences that were turned off
+    turned_off: set[str] = field(default_factory=set)  # what rightly differs between runs, such as dropout
     draws_noise: bool = False  # forward uses random numbers that could not be turned off
     warnings: list[str] = field(default_factory=list)
     libraries: list[str] = field(default_factory=list)  # installed modules that define its layers
@@ -51,6 +54,8 @@ class Record:
 
 @dataclass(frozen=True)
 class Failure:
+    """A run that raised, crashed or stopped making progress. `step` is None before the first step."""
+
     outcome: Literal["error", "hang"]
     step: int | None
     detail: str

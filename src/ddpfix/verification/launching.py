@@ -92,7 +92,7 @@ def _supervise(folder: Path, environment: dict[str, str]) -> int:
         supervisor = subprocess.Popen(
             [sys.executable, "-c", _SUPERVISOR, str(folder), *map(str, sys.path)],
             env=environment,
-            stdin=subprocess.PIPE,  # it stops when this closes, so also when we are killed
+            stdin=subprocess.PIPE,  # the supervisor exits when this closes, as it does if we are killed
             stdout=output,
             stderr=output,
             start_new_session=True,

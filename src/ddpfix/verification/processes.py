@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ from ..reporting.tracebacks import users_traceback
 from .job import Failure, Job, Record, Task
 from .training import Unsuitable, train
 
-# Seconds that may pass without a step ending. One device sets the pace for the others.
-_PATIENCE_WITH_SETUP = 600.0
-_PATIENCE_WITH_ONE_DEVICE = 120.0
-_LEAST_PATIENCE = 15.0
+# Seconds without progress after which a run has hung. A slow reference lengthens the other runs' limit.
+_SETUP_TIMEOUT = 600.0
+_STEP_TIMEOUT = 120.0
+_MIN_TIMEOUT = 15.0
 _SLOWDOWN_ALLOWED = 10
 
 
@@ -24,7 +25,9 @@ class CallerLeft(Exception):
     """The process that called `verify` was interrupted or killed."""
 
 
-class Processes:
+class RunLauncher:
+    """Does one run at a time, each in new processes. None of them is alive when `run` returns or raises."""
+
     def __init__(self, job: Job, folder: Path) -> None:
         self._job, self._folder = job, folder
         # Forking saves an import of torch for each run. The CUDA driver and macOS do not survive it.
@@ -35,13 +38,13 @@ class Processes:
     def run(self, task: Task) -> list[Record] | Failure:
         """Each rank's record, or the first thing that went wrong."""
         count = self._job.gpus if task.is_distributed and task.library != "reference" else 1
-        meeting_place = Path(tempfile.mkdtemp(dir=self._folder), "store").as_uri()
-        workers: dict[Connection, Any] = {}
+        init_method = Path(tempfile.mkdtemp(dir=self._folder), "store").as_uri()
+        workers: dict[Connection, BaseProcess] = {}
         try:
             for rank in range(count):
                 ours, theirs = self._context.Pipe()
                 worker = self._context.Process(
-                    target=_work, args=(theirs, self._job, task, rank, meeting_place)
+                    target=_work, args=(theirs, self._job, task, rank, init_method)
                 )
                 worker.start()
                 workers[ours] = worker
@@ -54,18 +57,18 @@ class Processes:
                 worker.join()
                 connection.close()
 
-    def _watch(self, task: Task, workers: dict[Connection, Any]) -> list[Record] | Failure:
+    def _watch(self, task: Task, workers: dict[Connection, BaseProcess]) -> list[Record] | Failure:
         steps: dict[Connection, int | None] = dict.fromkeys(workers)
         records: dict[Connection, Record] = {}
-        lifeline = [] if sys.platform == "win32" else [sys.stdin.fileno()]
+        caller_pipe = [] if sys.platform == "win32" else [sys.stdin.fileno()]
         while running := [connection for connection in workers if connection not in records]:
             begun = [step for connection in running if (step := steps[connection]) is not None]
-            patience, start = self._patience(task, is_training=len(begun) == len(running)), time.monotonic()
-            ready = wait([*running, *lifeline], patience)
-            if any(descriptor in ready for descriptor in lifeline):
+            timeout, start = self._timeout(task, is_training=len(begun) == len(running)), time.monotonic()
+            ready = wait([*running, *caller_pipe], timeout)
+            if any(descriptor in ready for descriptor in caller_pipe):
                 raise CallerLeft
             if not ready:
-                return Failure("hang", min(begun, default=None), f"no progress for {patience:.0f} seconds")
+                return Failure("hang", min(begun, default=None), f"no progress for {timeout:.0f} seconds")
             if task.library == "reference":
                 self._slowest_stage = max(self._slowest_stage, time.monotonic() - start)
             for connection in (connection for connection in running if connection in ready):
@@ -74,18 +77,20 @@ class Processes:
                         records[connection] = record
                     case (detail, trace):
                         return Failure("error", steps[connection], detail, trace)
-                    case index:
+                    case int(index):
                         steps[connection] = index
         return [records[connection] for connection in workers]
 
-    def _patience(self, task: Task, *, is_training: bool) -> float:
+    def _timeout(self, task: Task, *, is_training: bool) -> float:
         if task.library == "reference":
-            return _PATIENCE_WITH_ONE_DEVICE if is_training else _PATIENCE_WITH_SETUP
-        least = _LEAST_PATIENCE if is_training or self._job.simulated else _PATIENCE_WITH_ONE_DEVICE  # NCCL
+            return _STEP_TIMEOUT if is_training else _SETUP_TIMEOUT
+        # On real GPUs the set-up includes starting CUDA and NCCL, which is slow.
+        least = _MIN_TIMEOUT if is_training or self._job.simulated else _STEP_TIMEOUT
         return least + _SLOWDOWN_ALLOWED * self._slowest_stage
 
 
-def _message(connection: Connection, worker: Any) -> Any:
+def _message(connection: Connection, worker: BaseProcess) -> Record | tuple[str, str] | int:
+    """The next thing that `_work` sent. A worker that died counts as one that sent an error."""
     try:
         return connection.recv()
     except (EOFError, OSError):
@@ -93,15 +98,15 @@ def _message(connection: Connection, worker: Any) -> Any:
         return f"the process died with status {worker.exitcode}", ""
 
 
-def _work(connection: Connection, job: Job, task: Task, rank: int, meeting_place: str) -> None:
+def _work(connection: Connection, job: Job, task: Task, rank: int, init_method: str) -> None:
     """Send each step's index as it begins, and then a record, or an error with its traceback."""
     try:
-        connection.send(train(job, task, rank, meeting_place, connection.send))
+        connection.send(train(job, task, rank, init_method, connection.send))
     except Unsuitable as error:
         connection.send((str(error), ""))
     except BaseException as error:
         connection.send((_summary(error), users_traceback(error)))
-    # Leaving would turn another rank's hang into a lost connection, and hide the first error.
+    # Wait to be killed. Exiting would give a waiting rank a connection error, which would hide this result.
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

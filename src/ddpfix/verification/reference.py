@@ -11,7 +11,7 @@ from torch import nn
 from ..utils.trees import tensors_in
 from .job import Record
 
-_NUDGE = 1e-5
+_PERTURBATION = 1e-5
 
 
 def average_over_ranks(
@@ -20,7 +20,7 @@ def average_over_ranks(
     """Leave on `model` the mean of the gradients that each rank's batch gives."""
     totals: dict[str, torch.Tensor] = {}
     for rank in range(ranks):
-        # Each rank counts its own calls, so a counter advances once to a step, not once to a batch.
+        # Under DDP each rank has its own copy of a counter, so here too it must advance once in a step.
         rewind = _counters_of(model)
         model.zero_grad()
         run_step(index, rank)
@@ -59,17 +59,20 @@ def _is_counter(buffer: torch.Tensor) -> bool:
     )
 
 
-def nudge(model: nn.Module) -> None:
+def perturb(model: nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
                 noise = torch.randn(parameter.shape, generator=generator, device="cpu")
-                parameter.mul_(1 + _NUDGE * noise.to(parameter.device))
+                parameter.mul_(1 + _PERTURBATION * noise.to(parameter.device))
 
 
-class Observer:
-    """Notes the precision that the model computes in, and whether its forward draws random numbers."""
+class ForwardObserver:
+    """Records the precision that the model computes in, and whether its forward draws random numbers.
+
+    Its hooks are never removed, so use it only in a process that is thrown away.
+    """
 
     def __init__(self, model: nn.Module, record: Record) -> None:
         self._model, self._record = model, record

@@ -12,8 +12,10 @@ from ..reporting.locations import is_installed, is_torch_or_stdlib
 
 
 class _Pickler(cloudpickle.Pickler):
+    """cloudpickle, except that code keeps its file name, which the user's tracebacks need."""
+
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need
+        if isinstance(value, CodeType):
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 

@@ -13,16 +13,19 @@ from pathlib import Path
 from typing import get_args
 
 from ..simulator import why_unavailable
-from .comparing import Anchored, Judge
+from ..torch_private.operators import COMPILER_PACKAGE
+from .comparing import Comparer, Resynced
 from .job import Failure, Job, Record, Task
-from .processes import CallerLeft, Processes
-from .verdict import Engine, Library, Run, Verdict
+from .processes import CallerLeft, RunLauncher
+from .verdict import EngineName, Library, Run, Verdict
 
 # Imported once here and not in every run. The first optimizer of a process imports torch._dynamo.
-_PRELOADED = ("torch._dynamo", "ddpfix.simulator.mode", "ddpfix.simulator.stand_ins")
+_PRELOADED = (COMPILER_PACKAGE, "ddpfix.simulator.mode", "ddpfix.simulator.stand_ins")
 
 
 class _CannotVerify(Exception):
+    """There is no reference to compare with. `verify` raises the message as a RuntimeError."""
+
     pass
 
 
@@ -43,54 +46,55 @@ def main(folder_name: str) -> None:
 def _verdict(job: Job, folder: Path) -> Verdict:
     if job.simulated and (reason := why_unavailable()):
         raise _CannotVerify(f"verify has fewer than {job.gpus} real GPUs here, and {reason}")
-    processes = Processes(job, folder)
-    _preload(processes, _PRELOADED)
-    first_task, first = _first_reference(processes)
-    _preload(processes, tuple(first.libraries))
+    launcher = RunLauncher(job, folder)
+    _preload(launcher, _PRELOADED)
+    first_task, first = _first_reference(launcher)
+    _preload(launcher, tuple(first.libraries))
 
     runs: list[Run] = []
     notes = _notes_on(first_task, first)
-    for engine in get_args(Engine):
+    for engine in get_args(EngineName):
         task = dataclasses.replace(first_task, engine=engine)
-        reference = first if task == first_task else _reference(processes, task)
-        judge = Judge(
-            reference, functools.partial(_reference, processes, dataclasses.replace(task, nudged=True))
+        reference = first if task == first_task else _reference(launcher, task)
+        comparer = Comparer(
+            reference, functools.partial(_reference, launcher, dataclasses.replace(task, perturbed=True))
         )
         for library in get_args(Library):
             tried = dataclasses.replace(task, library=library)
-            result = processes.run(tried)
+            result = launcher.run(tried)
             if isinstance(result, Failure):
                 run = Run(library, engine, result.outcome, result.step, None, result.detail, result.traceback)
             else:
-                run = judge.judge(
-                    library, engine, result, functools.partial(_anchored, processes, tried, folder)
+                run = comparer.compare(
+                    library, engine, result, functools.partial(_run_resynced, launcher, tried, folder)
                 )
                 notes += result[0].warnings
             runs.append(run)
-        notes += judge.notes
+        notes += comparer.notes
     runs.sort(key=lambda run: run.library != "stock")
     return Verdict(first.model, job.gpus, job.simulated, tuple(runs), tuple(dict.fromkeys(notes)))
 
 
-def _anchored(processes: Processes, task: Task, folder: Path) -> Anchored:
-    with tempfile.TemporaryDirectory(dir=folder) as anchors:
-        task = dataclasses.replace(task, anchors=Path(anchors))
-        reference = _reference(processes, dataclasses.replace(task, library="reference"))
-        result = processes.run(task)
+def _run_resynced(launcher: RunLauncher, task: Task, folder: Path) -> Resynced:
+    """Repeat the reference and `task`, with the latter taking the reference's weights after each step."""
+    with tempfile.TemporaryDirectory(dir=folder) as resync_folder:
+        task = dataclasses.replace(task, resync_folder=Path(resync_folder))
+        reference = _reference(launcher, dataclasses.replace(task, library="reference"))
+        result = launcher.run(task)
     return None if isinstance(result, Failure) else (reference, result)
 
 
-def _preload(processes: Processes, modules: tuple[str, ...]) -> None:
-    for name in modules if processes.forks else ():
+def _preload(launcher: RunLauncher, modules: tuple[str, ...]) -> None:
+    for name in modules if launcher.forks else ():
         with contextlib.suppress(Exception):  # the run that needs it will say why
             import_module(name)
 
 
-def _first_reference(processes: Processes) -> tuple[Task, Record]:
+def _first_reference(launcher: RunLauncher) -> tuple[Task, Record]:
     """The run on one GPU, or on the CPU for code that works only there."""
     failures: dict[str, Failure] = {}
     for task in Task("reference", "DataParallel", "cuda"), Task("reference", "DataParallel", "cpu"):
-        result = processes.run(task)
+        result = launcher.run(task)
         if not isinstance(result, Failure):
             return task, result[0]
         failures["one GPU" if task.home == "cuda" else "the CPU"] = result
@@ -99,8 +103,8 @@ def _first_reference(processes: Processes) -> tuple[Task, Record]:
     raise _no_reference(failures)
 
 
-def _reference(processes: Processes, task: Task) -> Record:
-    result = processes.run(task)
+def _reference(launcher: RunLauncher, task: Task) -> Record:
+    result = launcher.run(task)
     if isinstance(result, Failure):
         raise _no_reference({"one GPU" if task.home == "cuda" else "the CPU": result})
     return result[0]
@@ -124,8 +128,8 @@ def _notes_on(task: Task, reference: Record) -> list[str]:
             "As written, this code runs only on the CPU, so that is the one device. "
             "In the other runs, batches on the CPU were moved to the GPU, and their results back."
         )
-    if reference.silenced:
+    if reference.turned_off:
         notes.append(
-            f"Turned off in every run, since they rightly differ: {', '.join(sorted(reference.silenced))}."
+            f"Turned off in every run, since they rightly differ: {', '.join(sorted(reference.turned_off))}."
         )
     return notes

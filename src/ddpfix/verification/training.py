@@ -20,31 +20,31 @@ from ..simulator import simulate
 from .cpu_batches import CpuBatches
 from .fingerprints import fingerprint, norm
 from .job import STEPS, Job, Record, Task
-from .reference import Observer, average_over_ranks, nudge
+from .reference import ForwardObserver, average_over_ranks, perturb
 from .repeatable import Repeatable
 
 _RATE = 0.02
 _DECAY = 0.1
 # Kept until the process is killed: leaving the simulation with collectives in flight could block.
-_held = contextlib.ExitStack()
+_until_exit = contextlib.ExitStack()
 
 
 class Unsuitable(Exception):
-    """`build` or `step` does not do what `verify` needs. The message says all."""
+    """`build` or `step` does not do what `verify` needs. The message is shown without a traceback."""
 
 
-def train(job: Job, task: Task, rank: int, meeting_place: str, begin: Callable[[int], None]) -> Record:
-    _set_up(job, task, rank, meeting_place)
+def train(job: Job, task: Task, rank: int, init_method: str, begin: Callable[[int], None]) -> Record:
+    _set_up(job, task, rank, init_method)
     record = Record()
-    repeatable = Repeatable(record.silenced, pins_noise=not task.is_distributed or task.home == "cpu")
+    repeatable = Repeatable(record.turned_off, fixes_noise=not task.is_distributed or task.home == "cpu")
     build, step = pickle.loads(job.functions)
     _seed(0)
     model = _built(build, task)
     repeatable.adjust(model)
     if task.library == "reference":
-        Observer(model, record)
-    if task.nudged:
-        nudge(model)
+        ForwardObserver(model, record)
+    if task.perturbed:
+        perturb(model)
     wrapped = _wrapped(model, task, rank)
     optimizer = torch.optim.SGD(model.parameters(), lr=_RATE, weight_decay=_DECAY)
 
@@ -61,19 +61,19 @@ def train(job: Job, task: Task, rank: int, meeting_place: str, begin: Callable[[
         else:
             run_step(index, rank)
         _update(model, optimizer, record, is_reference=task.library == "reference")
-        if task.anchors is not None:
-            _anchor(model, task.anchors / str(index), is_reference=task.library == "reference")
+        if task.resync_folder is not None:
+            _resync(model, task.resync_folder / str(index), is_reference=task.library == "reference")
     return _completed(record, model, task)
 
 
-def _set_up(job: Job, task: Task, rank: int, meeting_place: str) -> None:
-    # Processes run side by side, and one that was forked cannot use its parent's OpenMP threads.
+def _set_up(job: Job, task: Task, rank: int, init_method: str) -> None:
+    # RunLauncher run side by side, and one that was forked cannot use its parent's OpenMP threads.
     torch.set_num_threads(1)
     torch.set_default_dtype(getattr(torch, job.default_dtype))
     if task.library == "reference" and task.home == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif job.simulated:
-        _held.enter_context(simulate(gpus=job.gpus))
+        _until_exit.enter_context(simulate(gpus=job.gpus))
     else:
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # its rounding would pass for a fault
     if task.is_distributed and task.library != "reference":
@@ -84,7 +84,7 @@ def _set_up(job: Job, task: Task, rank: int, meeting_place: str) -> None:
         if task.library == "stock":  # a script for DDP does this, and `prepare` does it for the others
             torch.cuda.set_device(rank)
         backend = "nccl" if job.simulated or dist.is_nccl_available() else "gloo"
-        dist.init_process_group(backend, meeting_place, rank=rank, world_size=job.gpus)
+        dist.init_process_group(backend, init_method, rank=rank, world_size=job.gpus)
 
 
 def _seed(seed: int) -> None:
@@ -135,7 +135,8 @@ def _update(
     record.weights.append({name: fingerprint(value) for name, value in model.named_parameters()})
 
 
-def _anchor(model: nn.Module, file: Path, *, is_reference: bool) -> None:
+def _resync(model: nn.Module, file: Path, *, is_reference: bool) -> None:
+    """Save the reference's weights, or replace another run's by the saved ones."""
     weights = {name: p.detach() for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
     if is_reference:
         torch.save({name: weight.cpu() for name, weight in weights.items()}, file)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..reporting.findings import printable
 
-Engine = Literal["DataParallel", "DistributedDataParallel"]
+EngineName = Literal["DataParallel", "DistributedDataParallel"]
 Library = Literal["stock", "ddpfix"]
 Outcome = Literal["same", "different", "error", "hang", "inconclusive"]
 
@@ -18,7 +18,7 @@ class Run:
     """How training on several GPUs ended, beside training on one device."""
 
     library: Library
-    engine: Engine
+    engine: EngineName
     outcome: Outcome
     step: int | None = None  # the index of the first step that went wrong
     parameter: str | None = None  # the first that differs

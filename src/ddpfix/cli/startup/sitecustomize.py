@@ -5,15 +5,18 @@ import contextlib
 import importlib
 import os
 import sys
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 
 class _AfterImportOfTorch:
-    """A finder, and then a loader that stands in for torch's own."""
+    """An import hook that runs torch's own loader, removes itself and then enters the simulation."""
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name != "torch":
             return None
         # Libraries ask for the spec just to see whether torch is there, so this may run more than once.
@@ -37,16 +40,16 @@ class _AfterImportOfTorch:
 
 def _simulate() -> None:
     simulator = importlib.import_module("ddpfix.simulator")
-    for_life = contextlib.ExitStack()
+    until_exit = contextlib.ExitStack()
     try:
-        for_life.enter_context(simulator.simulate(int(os.environ["DDPFIX_SIMULATED_GPUS"])))
+        until_exit.enter_context(simulator.simulate(int(os.environ["DDPFIX_SIMULATED_GPUS"])))
     except (RuntimeError, ValueError) as error:
         print(f"ddpfix: error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
-    atexit.register(for_life.close)
+    atexit.register(until_exit.close)
 
 
-def _run_the_sitecustomize_that_this_one_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     here = os.path.dirname(__file__)
     sys.path[:] = [folder for folder in sys.path if folder != here]
     ours = sys.modules.pop("sitecustomize")
@@ -62,4 +65,4 @@ if __name__ == "sitecustomize":
     # Another installation of Python, which the script may call, has no ddpfix.
     if os.environ.get("DDPFIX_SIMULATED_PREFIX") == sys.prefix:
         sys.meta_path.insert(0, _AfterImportOfTorch())
-    _run_the_sitecustomize_that_this_one_hides()
+    _run_shadowed_sitecustomize()

@@ -4,11 +4,11 @@ from typing import Any
 
 from . import attributes, factories, foreach, hooks, indexing, integers, losses, moves, sync_batch_norm
 from .operation import Operation
-from .signature import Handler, pass_through
+from .signature import OpHandler, pass_through
 
-__all__ = ["Handler", "handler_for"]
+__all__ = ["OpHandler", "handler_for"]
 
-_BY_NAME: dict[str, Handler] = {
+_BY_NAME: dict[str, OpHandler] = {
     **attributes.HANDLERS,
     **factories.HANDLERS,
     **indexing.HANDLERS,
@@ -19,7 +19,7 @@ _BY_NAME: dict[str, Handler] = {
 }
 
 
-def handler_for(func: Any, *, written_in_python: bool) -> Handler | None:
+def handler_for(func: Any, *, written_in_python: bool) -> OpHandler | None:
     """None for a function that is simulated by simulating the calls that it makes."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):

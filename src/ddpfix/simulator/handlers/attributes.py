@@ -8,35 +8,35 @@ from torch._C import DisableTorchFunction
 
 from ..machine import machine
 from ..tags import place_of, storage_of, tag, type_name
-from .signature import Args, Handler, Kwargs, pass_through
+from .signature import Args, Func, Kwargs, OpHandler, pass_through
 
 _PINNED = "_simulated_pinned"
 
 
-def _device(func: Any, args: Args, kwargs: Kwargs) -> torch.device:
+def _device(func: Func, args: Args, kwargs: Kwargs) -> torch.device:
     gpu = place_of(args[0])
     return func(*args) if gpu is None else gpu.device
 
 
-def _is_cuda(func: Any, args: Args, kwargs: Kwargs) -> bool:
+def _is_cuda(func: Func, args: Args, kwargs: Kwargs) -> bool:
     return place_of(args[0]) is not None
 
 
-def _is_cpu(func: Any, args: Args, kwargs: Kwargs) -> bool:
+def _is_cpu(func: Func, args: Args, kwargs: Kwargs) -> bool:
     return place_of(args[0]) is None and func(*args)
 
 
-def _get_device(func: Any, args: Args, kwargs: Kwargs) -> int:
+def _get_device(func: Func, args: Args, kwargs: Kwargs) -> int:
     gpu = place_of(args[0])
     return func(*args) if gpu is None else gpu.index
 
 
-def _get_grad(func: Any, args: Args, kwargs: Kwargs) -> Tensor | None:
+def _get_grad(func: Func, args: Args, kwargs: Kwargs) -> Tensor | None:
     gradient = func(*args)
     return None if gradient is None else tag(gradient, place_of(args[0]))
 
 
-def _set_grad(func: Any, args: Args, kwargs: Kwargs) -> None:
+def _set_grad(func: Func, args: Args, kwargs: Kwargs) -> None:
     tensor, gradient = args
     if isinstance(gradient, Tensor):
         home, given = place_of(tensor), place_of(gradient)
@@ -54,7 +54,7 @@ def _set_grad(func: Any, args: Args, kwargs: Kwargs) -> None:
     func(*args)
 
 
-def _set_data(func: Any, args: Args, kwargs: Kwargs) -> None:
+def _set_data(func: Func, args: Args, kwargs: Kwargs) -> None:
     tensor, data = args
     with DisableTorchFunction():
         is_trained = tensor.requires_grad and tensor.is_leaf and tensor.layout == torch.strided
@@ -67,7 +67,7 @@ def _set_data(func: Any, args: Args, kwargs: Kwargs) -> None:
     func(*args)
 
 
-def _numpy(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _numpy(func: Func, args: Args, kwargs: Kwargs) -> Any:
     gpu = place_of(args[0])
     if gpu is None:
         return func(*args, **kwargs)
@@ -87,22 +87,22 @@ def pinned(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _is_pinned(func: Any, args: Args, kwargs: Kwargs) -> bool:
+def _is_pinned(func: Func, args: Args, kwargs: Kwargs) -> bool:
     with DisableTorchFunction():
         return getattr(storage_of(args[0]), _PINNED, None) in machine.gpus
 
 
-def _pin_memory(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+def _pin_memory(func: Func, args: Args, kwargs: Kwargs) -> Tensor:
     tensor = args[0]
     return tensor if _is_pinned(func, args, kwargs) else pinned(tag(tensor.clone(), place_of(tensor)))
 
 
-def _record_stream(func: Any, args: Args, kwargs: Kwargs) -> None:
+def _record_stream(func: Func, args: Args, kwargs: Kwargs) -> None:
     if place_of(args[0]) is None:
         func(*args, **kwargs)
 
 
-ACCESSORS: dict[tuple[str, str], Handler] = {
+ACCESSORS: dict[tuple[str, str], OpHandler] = {
     ("device", "__get__"): _device,
     ("is_cuda", "__get__"): _is_cuda,
     ("is_cpu", "__get__"): _is_cpu,
@@ -120,7 +120,7 @@ _METADATA = """
     is_same_size result_type _has_compatible_shallow_copy_type _set_grad_enabled
 """
 
-HANDLERS: dict[str, Handler] = {
+HANDLERS: dict[str, OpHandler] = {
     **dict.fromkeys(_METADATA.split(), pass_through),
     "get_device": _get_device,
     "numpy": _numpy,

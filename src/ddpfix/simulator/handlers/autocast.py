@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..machine import Gpu
 from ..tags import place_of, tag, tensors_in
-from .signature import Args, Kwargs
+from .signature import Args, Func, Kwargs
 
 _LOWER_PRECISION = """
     _convolution convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
@@ -36,13 +36,13 @@ _LISTS = (_LOWER_PRECISION, _FLOAT32, _FLOAT32_UNLESS_TOLD, _WIDEST, _CUDNN_RECU
 _LIST_OF = {name: names for names in _LISTS for name in names.split()}
 
 
-def run(name: str, gpu: Gpu, func: Any, args: Args, kwargs: Kwargs) -> Any:
+def run(name: str, gpu: Gpu, func: Func, args: Args, kwargs: Kwargs) -> Any:
     if torch.is_autocast_enabled("cuda") and kwargs.get("out") is None:
         dtype = _dtype_for(name, [*args, *kwargs.values()])
         if dtype is not None:
             args = [_cast(arg, dtype, gpu) for arg in args]
             kwargs = {key: _cast(value, dtype, gpu) for key, value in kwargs.items()}
-    # The CPU's autocast would take these for CPU tensors.
+    # These are CPU tensors underneath, so the CPU's autocast must be off while the kernel runs.
     on_cpu_too = torch.is_autocast_enabled("cpu")
     torch.set_autocast_enabled("cpu", False)
     try:

@@ -12,11 +12,13 @@ from ..tags import place_of, tensors_in
 from .attributes import pinned
 from .moves import move
 from .operation import Operation
-from .signature import Args, Handler, Kwargs, argument
+from .signature import Args, Func, Kwargs, OpHandler, argument
 
 
 class Factory(Operation):
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A function such as `torch.zeros`. It runs on the CPU, and its result gets the named device's tag."""
+
+    def __call__(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         if kwargs.get("pin_memory"):
             return pinned(self(func, args, {**kwargs, "pin_memory": False}))
         device = kwargs.get("device")
@@ -31,23 +33,28 @@ class Factory(Operation):
         out = kwargs.get("out")
         return None if out is None else place_of(out)
 
-    def make(self, gpu: Place, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def make(self, gpu: Place, func: Func, args: Args, kwargs: Kwargs) -> Any:
         return self.run(gpu, func, args, kwargs)
 
 
 class LikeFirstArgument(Factory):
+    """`zeros_like`, `new_ones` and the like. Without `device=`, the result is with the first argument."""
+
     def place_without_device(self, args: Args, kwargs: Kwargs) -> Place:
         return place_of(argument(args, kwargs, 0, "input"))
 
 
 class FromData(Factory):
-    """Its result may share memory with the data, which must stay where it is."""
+    """`torch.tensor`, `as_tensor` and the like.
+
+    The result may share memory with the data, so it is copied if its tag would otherwise move the data too.
+    """
 
     def place_without_device(self, args: Args, kwargs: Kwargs) -> Place:
         given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         return place_of(given[-1]) if given else None
 
-    def make(self, gpu: Place, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def make(self, gpu: Place, func: Func, args: Args, kwargs: Kwargs) -> Any:
         given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
         if given and all(place_of(tensor) is gpu for tensor in given):
             return self.run(gpu, func, args, kwargs)
@@ -60,7 +67,9 @@ class FromData(Factory):
 
 
 class LegacyNew(LikeFirstArgument):
-    def make(self, gpu: Place, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`Tensor.new`, whose result is on that tensor's GPU. As under CUDA, it refuses a CPU tensor as data."""
+
+    def make(self, gpu: Place, func: Func, args: Args, kwargs: Kwargs) -> Any:
         result = func(*args, **kwargs)
         if gpu is None or place_of(result) is gpu:
             return result
@@ -77,7 +86,7 @@ def _default_device() -> torch.device | None:
     return None
 
 
-def _with_bare_index_as_gpu(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _with_bare_index_as_gpu(func: Func, args: Args, kwargs: Kwargs) -> Any:
     if args and is_index(args[0]) and args[0] >= 0:
         args = (f"cuda:{args[0]}", *args[1:])
     if is_index(kwargs.get("device")) and kwargs["device"] >= 0:
@@ -85,7 +94,7 @@ def _with_bare_index_as_gpu(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **kwargs)
 
 
-def _parse_to(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _parse_to(func: Func, args: Args, kwargs: Kwargs) -> Any:
     device, *rest = _with_bare_index_as_gpu(func, args, kwargs)
     for tensor in tensors_in((*args, *kwargs.values())):
         if gpu := place_of(tensor):
@@ -98,7 +107,7 @@ _FROM_DATA = """
     sparse_bsr_tensor sparse_bsc_tensor
 """
 
-HANDLERS: dict[str, Handler] = {
+HANDLERS: dict[str, OpHandler] = {
     **{func.__name__: Factory(func.__name__) for func in _device_constructors()},
     **{name: FromData(name) for name in _FROM_DATA.split()},
     "new": LegacyNew("new"),

@@ -2,17 +2,19 @@
 
 from typing import Any
 
-from ..tags import graph, place_of, tag, tensors_in
+from ..tags import first_gpu_and_others, place_of, tag, tensors_in
 from . import rules
-from .signature import Args, Kwargs
+from .signature import Args, Func, Kwargs
 
 
 class RowByRow:
+    """A `_foreach_` operation. Row i is item i of each list: it is checked alone, and places result i."""
+
     def __init__(self, name: str) -> None:
         self.name = name.removeprefix("_foreach_")
 
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        gpu, others = graph(tensors_in((*args, *kwargs.values())))
+    def __call__(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        gpu, others = first_gpu_and_others(tensors_in((*args, *kwargs.values())))
         if gpu is None or not others:
             return tag(func(*args, **kwargs), gpu)
         columns = [arg for arg in args if isinstance(arg, list | tuple)]

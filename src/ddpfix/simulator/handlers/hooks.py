@@ -8,10 +8,10 @@ from torch import Tensor
 from ..gradients import in_backward
 from ..machine import Place
 from ..tags import place_of, tag
-from .signature import Args, Handler, Kwargs
+from .signature import Args, Func, Kwargs, OpHandler
 
 
-def _register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _register_hook(func: Func, args: Args, kwargs: Kwargs) -> Any:
     tensor, hook = args
     place_when_registered, is_leaf = place_of(tensor), tensor.is_leaf
 
@@ -25,12 +25,12 @@ def _register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return func(tensor, in_backward(hook, arrive))
 
 
-def _register_post_accumulate_grad_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _register_post_accumulate_grad_hook(func: Func, args: Args, kwargs: Kwargs) -> Any:
     tensor, hook = args
     return func(tensor, in_backward(hook, place_of))
 
 
-HANDLERS: dict[str, Handler] = {
+HANDLERS: dict[str, OpHandler] = {
     "register_hook": _register_hook,
     "register_post_accumulate_grad_hook": _register_post_accumulate_grad_hook,
 }

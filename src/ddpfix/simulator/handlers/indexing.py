@@ -10,7 +10,7 @@ from ..tags import place_of, tag, tensors_in
 from . import rules
 from .moves import as_source_for
 from .operation import Operation
-from .signature import Args, Handler, Kwargs, argument
+from .signature import Args, Func, Kwargs, OpHandler, argument
 
 
 def _check_indices(tensor: Tensor, index: Any) -> list[Tensor]:
@@ -42,12 +42,16 @@ def _check_values(tensor: Tensor, values: Any) -> None:
 
 
 class GetItem(Operation):
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`tensor[index]`. Indices may be on the CPU or with the tensor, and the result is with the tensor."""
+
+    def __call__(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         return self.run(place_of(args[0]), func, args, kwargs, _check_indices(args[0], args[1]))
 
 
 class SetItem(Operation):
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`tensor[index] = values`. Unless the index selects a view, only a scalar may cross devices."""
+
+    def __call__(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         tensor, index, values = args
         elsewhere = _check_indices(tensor, index)
         # Assigning to a view is a copy_, which crosses devices.
@@ -57,7 +61,9 @@ class SetItem(Operation):
 
 
 class IndexPut(Operation):
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`index_put`. Indices may be on the CPU, and values other than a scalar must be with the tensor."""
+
+    def __call__(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         tensor, values = args[0], argument(args, kwargs, 2, "values")
         elsewhere = _check_indices(tensor, argument(args, kwargs, 1, "indices"))
         _check_values(tensor, values)
@@ -67,9 +73,9 @@ class IndexPut(Operation):
 
 
 class WithLengths(Operation):
-    """Takes data and lengths, and returns data and lengths. The lengths are on the CPU."""
+    """Packing and padding of sequences. The lengths, in and out, must be on the CPU."""
 
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         data, lengths = args[:2]
         if gpu := place_of(lengths):
             raise RuntimeError(
@@ -80,7 +86,7 @@ class WithLengths(Operation):
         return tag(data_out, place_of(data)), lengths_out
 
 
-HANDLERS: dict[str, Handler] = {
+HANDLERS: dict[str, OpHandler] = {
     "__getitem__": GetItem("__getitem__"),
     "__setitem__": SetItem("__setitem__"),
     **{name: IndexPut(name) for name in ("index_put", "index_put_")},

@@ -1,4 +1,4 @@
-"""Losses whose count of targets people read from `grad_fn._saved_total_weight`."""
+"""Losses whose count of targets is read from `grad_fn._saved_total_weight`."""
 
 from typing import Any
 
@@ -6,11 +6,13 @@ import torch
 
 from ..tags import place_of, tag
 from .operation import Operation
-from .signature import Args, Handler, Kwargs
+from .signature import Args, Func, Kwargs, OpHandler
 
 
 class CountingLoss(Operation):
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Cross-entropy and NLL. The tensors that they save are tagged too, since gathering reads them."""
+
+    def __call__(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         loss = super().__call__(func, args, kwargs)
         node = loss.grad_fn
         # Under a checkpoint, reading a saved tensor recomputes it. There our hooks have tagged it.
@@ -20,6 +22,6 @@ class CountingLoss(Operation):
         return loss
 
 
-HANDLERS: dict[str, Handler] = {
+HANDLERS: dict[str, OpHandler] = {
     name: CountingLoss(name) for name in ("cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d")
 }

@@ -9,7 +9,7 @@ from torch._C import DisableTorchFunction
 from ..gradients import note_outputs
 from ..machine import CPU, Place, is_index, machine
 from ..tags import place_of, tag, type_name
-from .signature import Args, Handler, Kwargs, argument
+from .signature import Args, Func, Kwargs, OpHandler, argument
 
 
 def move(tensor: Tensor, target: Place) -> Tensor:
@@ -19,14 +19,14 @@ def move(tensor: Tensor, target: Place) -> Tensor:
 
 
 def _arrive(copy: Tensor, source: Place, target: Place) -> Tensor:
-    """Make a fresh copy the result of a move."""
+    """Tag a fresh copy with `target`, and make backward move its gradient back to `source`."""
     tag(copy, target)
     with DisableTorchFunction():
         node = copy.grad_fn
     if node is not None and source is not target:
         note_outputs(node, [target])
 
-        # Left alone, the engine passes the same storage on, which would be on both devices.
+        # Without a copy, the gradients before and after the move would share one storage, and so one tag.
         def move_back(leaving: tuple[Any, ...], arriving: tuple[Any, ...]) -> tuple[Any, ...] | None:
             if leaving[0] is None:
                 return None
@@ -47,7 +47,7 @@ def _finish(tensor: Tensor, result: Tensor, target: Place) -> Tensor:
     return result if result is tensor else _arrive(result, source, target)
 
 
-def _to(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+def _to(func: Func, args: Args, kwargs: Kwargs) -> Tensor:
     tensor = args[0]
     keyword = next((name for name in ("device", "tensor", "other") if kwargs.get(name) is not None), None)
     named = kwargs[keyword] if keyword else argument(args, kwargs, 1, "device")
@@ -64,7 +64,7 @@ def _to(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
     return _finish(tensor, func(*args, **kwargs), target)
 
 
-def _cuda(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+def _cuda(func: Func, args: Args, kwargs: Kwargs) -> Tensor:
     device = argument(args, kwargs, 1, "device")
     target = machine.gpu() if device is None else machine.place_named(device)
     if target is None:
@@ -73,11 +73,11 @@ def _cuda(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
     return _finish(args[0], args[0].to(CPU, **layout), target)
 
 
-def _cpu(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+def _cpu(func: Func, args: Args, kwargs: Kwargs) -> Tensor:
     return _finish(args[0], func(*args, **kwargs), None)
 
 
-def _type(func: Any, args: Args, kwargs: Kwargs) -> Tensor | str:
+def _type(func: Func, args: Args, kwargs: Kwargs) -> Tensor | str:
     tensor, kind = args[0], argument(args, kwargs, 1, "dtype")
     if kind is None:
         return type_name(tensor)
@@ -92,22 +92,22 @@ def _type(func: Any, args: Args, kwargs: Kwargs) -> Tensor | str:
     return _finish(tensor, tensor.type(on_cpu), place_of(tensor) or machine.gpu())
 
 
-def _type_as(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+def _type_as(func: Func, args: Args, kwargs: Kwargs) -> Tensor:
     return _finish(args[0], func(*args, **kwargs), place_of(argument(args, kwargs, 1, "other")))
 
 
 def as_source_for(destination: Tensor, source: Any) -> Any:
-    """`source`, for a copy into `destination`. Its gradient has to find the way back."""
+    """`source`, for a copy into `destination`. It is moved first, so that its gradient is moved back."""
     if isinstance(source, Tensor) and source.requires_grad and place_of(source) is not place_of(destination):
         return move(source, place_of(destination))
     return source
 
 
-def _copy(func: Any, args: Args, kwargs: Kwargs) -> Tensor:
+def _copy(func: Func, args: Args, kwargs: Kwargs) -> Tensor:
     return func(args[0], *(as_source_for(args[0], arg) for arg in args[1:]), **kwargs)
 
 
-HANDLERS: dict[str, Handler] = {
+HANDLERS: dict[str, OpHandler] = {
     "to": _to,
     "cuda": _cuda,
     "cpu": _cpu,

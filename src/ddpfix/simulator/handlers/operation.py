@@ -8,21 +8,27 @@ from torch import Tensor
 
 from ..machine import CPU, Gpu, machine
 from ..stand_ins.generators import draws_random_numbers, run_with_generator_of
-from ..tags import graph, place_of, tag, tensors_in
+from ..tags import first_gpu_and_others, place_of, tag, tensors_in
 from . import autocast, rules
 from .moves import move
-from .signature import Args, Kwargs
+from .signature import Args, Func, Kwargs
 
 
 class Operation:
+    """The default handler, and the base of most others.
+
+    Operands must be on one device, apart from what `rules` allows. Results get that device's tag, and an
+    operand that is elsewhere never does, even through a view.
+    """
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.is_random = draws_random_numbers(name)
 
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         if kwargs and kwargs.get("device") is not None:
             return self.run_on_named_device(func, args, kwargs)
-        gpu, others = graph(tensors_in((*args, *kwargs.values()) if kwargs else args))
+        gpu, others = first_gpu_and_others(tensors_in((*args, *kwargs.values()) if kwargs else args))
         if gpu is None or not others:
             return self.run(gpu, func, args, kwargs)
         if rules.follows_first_argument(self.name) and args and isinstance(args[0], Tensor):
@@ -34,12 +40,12 @@ class Operation:
         args = [move(arg, gpu) if _is_trained_cpu_scalar(arg) else arg for arg in args]
         return self.run(gpu, func, args, kwargs, others)
 
-    def run_on_named_device(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def run_on_named_device(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         gpu = machine.place_named(kwargs["device"])
         return self.run(gpu, func, args, kwargs if gpu is None else {**kwargs, "device": CPU})
 
     def run(
-        self, gpu: Gpu | None, func: Any, args: Args, kwargs: Kwargs, others: Sequence[Tensor] = ()
+        self, gpu: Gpu | None, func: Func, args: Args, kwargs: Kwargs, others: Sequence[Tensor] = ()
     ) -> Any:
         """Run on `gpu`, or on the CPU. `others` are the operands that rightly stay elsewhere."""
         if self.is_random:

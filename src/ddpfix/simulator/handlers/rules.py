@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..machine import name_of
-from ..tags import graph, place_of, tensors_in, type_name
+from ..tags import first_gpu_and_others, place_of, tensors_in, type_name
 from .signature import Args, Kwargs
 
 
@@ -73,7 +73,7 @@ def check_mixed_operands(name: str, args: Args, kwargs: Kwargs) -> None:
         written += operands[:1]
     if name not in _TAKE_NO_CPU_SCALAR:
         operands = [t for t in operands if not is_cpu_scalar(t) or any(t is target for target in written)]
-    gpu, others = graph(operands)
+    gpu, others = first_gpu_and_others(operands)
     if gpu is not None and others:
         raise RuntimeError(_particular_message(name, args) or two_devices_message(operands))
 
@@ -83,7 +83,7 @@ def is_cpu_scalar(tensor: Tensor) -> bool:
 
 
 def two_devices_message(operands: list[Tensor]) -> str:
-    gpu, others = graph(operands)
+    gpu, others = first_gpu_and_others(operands)
     return (
         "Expected all tensors to be on the same device, but found at least two devices, "
         f"{gpu} and {name_of(place_of(others[0]))}!"

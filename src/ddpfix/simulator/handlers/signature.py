@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+Func = Callable[..., Any]  # the torch function that was called
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
-Handler = Callable[[Any, Args, Kwargs], Any]
+OpHandler = Callable[[Func, Args, Kwargs], Any]
 
 
-def pass_through(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def pass_through(func: Func, args: Args, kwargs: Kwargs) -> Any:
     return func(*args, **kwargs)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..tags import place_of
 from .operation import Operation
-from .signature import Args, Handler, Kwargs
+from .signature import Args, Func, Kwargs, OpHandler
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -82,11 +82,13 @@ def batch_norm_backward_elemt(
 
 
 class GpuOnlyKernel(Operation):
+    """Runs a Python version of a kernel for GPU tensors. CPU tensors still get torch's own error."""
+
     def __init__(self, kernel: Callable[..., Any]) -> None:
         super().__init__(kernel.__name__)
         self.kernel = kernel
 
-    def __call__(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def __call__(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         return super().__call__(self.kernel if args and place_of(args[0]) else func, args, kwargs)
 
 
@@ -98,4 +100,4 @@ _KERNELS: tuple[Callable[..., Any], ...] = (
     batch_norm_backward_elemt,
 )
 
-HANDLERS: dict[str, Handler] = {kernel.__name__: GpuOnlyKernel(kernel) for kernel in _KERNELS}
+HANDLERS: dict[str, OpHandler] = {kernel.__name__: GpuOnlyKernel(kernel) for kernel in _KERNELS}

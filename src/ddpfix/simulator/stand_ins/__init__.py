@@ -5,11 +5,11 @@ that is imported inside the block therefore keeps none of them afterwards.
 """
 
 from ..machine import machine
-from ..patching import Patches
+from ..patching import MonkeyPatches
 from . import autograd, compilers, copies, generators, legacy_types, nccl, runtime, storages, streams
 
 
-def install(patches: Patches) -> None:
+def install(patches: MonkeyPatches) -> None:
     patches.enter_in_new_threads(machine.simulating)
     for part in (runtime, streams, generators, legacy_types, storages, autograd, compilers, copies, nccl):
         part.install(patches)

@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge
 
 from ..gradients import in_backward, note_outputs, place_of_edge, tag_arriving, tag_leaving
 from ..machine import Place, machine, name_of
-from ..patching import Patches
+from ..patching import MonkeyPatches, Original
 from ..tags import place_of, tag
 
 _INPUT_PLACES = "simulated input places"
@@ -34,7 +34,7 @@ def _places(values: tuple[Any, ...]) -> list[Place]:
     return [place_of(value) if isinstance(value, Tensor) else None for value in values]
 
 
-def _custom_backward(original: Any, node: Any, *arriving: Any) -> Any:
+def _custom_backward(original: Original, node: Any, *arriving: Any) -> Any:
     is_boxed = len(arriving) == 1 and isinstance(arriving[0], list)
     gradients = arriving[0] if is_boxed else arriving
     tag_arriving(node, gradients)
@@ -63,7 +63,7 @@ def _checked(node: Any, leaving: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _arrive_at_node(*gradients: tuple[Tensor | None, ...]) -> Place:
-    """A pre-hook gets the gradients that arrive. A hook gets those that leave, then those."""
+    """Tag a node hook's arguments: `(grad_outputs,)` for a pre-hook, else `(grad_inputs, grad_outputs)`."""
     node = torch._C._current_autograd_node()
     tag_arriving(node, gradients[-1])
     if len(gradients) == 2:
@@ -71,7 +71,7 @@ def _arrive_at_node(*gradients: tuple[Tensor | None, ...]) -> Place:
     return place_of_edge(node)
 
 
-def _run_backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_backward(original: Original, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     gradients = original(outputs, *args, **kwargs)
     if gradients is not None:
         for source, gradient in zip(kwargs.get("inputs") or args[3], gradients, strict=True):
@@ -80,7 +80,9 @@ def _run_backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any
     return gradients
 
 
-def _push_saved_tensors_hooks(original: Any, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+def _push_saved_tensors_hooks(
+    original: Original, pack: Callable[..., Any], unpack: Callable[..., Any]
+) -> None:
     """Kernels pack their results before we have tagged them, and with the mode off."""
 
     def simulated_pack(tensor: Tensor) -> tuple[Place, Any]:
@@ -99,7 +101,7 @@ def _push_saved_tensors_hooks(original: Any, pack: Callable[..., Any], unpack: C
     original(simulated_pack, simulated_unpack)
 
 
-def install(patches: Patches) -> None:
+def install(patches: MonkeyPatches) -> None:
     register = _HookMixin._register_hook
 
     # Every kind of node calls this from its `register_hook` and `register_prehook`.

@@ -13,6 +13,8 @@ def with_simulated_instances(real: type, simulated: Callable[..., Any]) -> type:
     """
 
     class StandIn(type(real)):  # type: ignore[misc]
+        """A metaclass that redirects construction and `isinstance`, but not for the user's subclasses."""
+
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is not stand_in:
                 return super().__call__(*args, **kwargs)

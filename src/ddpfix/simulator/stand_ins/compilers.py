@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ..patching import Patches
-from ..tags import graph, tag, tensors_in
+from ..patching import MonkeyPatches, Original
+from ..tags import first_gpu_and_others, tag, tensors_in
 
 
-def _call_script(original: Any, script: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_script(original: Original, script: Any, *args: Any, **kwargs: Any) -> Any:
     """What happens inside goes unchecked. The results are on the GPU of the arguments."""
-    gpu, others = graph(tensors_in(tree_leaves((args, kwargs))))
+    gpu, others = first_gpu_and_others(tensors_in(tree_leaves((args, kwargs))))
     result = original(script, *args, **kwargs)
     tag(tree_leaves(result), gpu, except_aliases_of=others)
     return result
 
 
-def install(patches: Patches) -> None:
+def install(patches: MonkeyPatches) -> None:
     for kind in (torch._C.ScriptFunction, torch._C.ScriptMethod):
         patches.wrap(kind, "__call__", _call_script)
     patches.enter_context(torch.compiler.set_stance("force_eager"))

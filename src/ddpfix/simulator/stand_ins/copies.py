@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..patching import Patches
+from ..patching import MonkeyPatches
 
 
 def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
@@ -52,7 +52,7 @@ def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Ten
     return torch.cat([tensor.to(device, tensors[0].dtype) for tensor in tensors], dim)
 
 
-def install(patches: Patches) -> None:
+def install(patches: MonkeyPatches) -> None:
     for primitive in (_broadcast, _broadcast_coalesced, _scatter, _gather):
         patches.set(torch._C, primitive.__name__, primitive)
     # Without NCCL, torch sums the replicas' gradients with ordinary operations.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..machine import Place, machine
-from ..patching import Patches
+from ..patching import MonkeyPatches
 from .classes import with_simulated_instances
 
 # From one seed, real GPUs draw the same numbers as each other, and others than the CPU.
@@ -16,6 +16,11 @@ _SEED_MASK = 0x5DEECE66
 
 
 class GpuGenerator(torch._C.Generator):
+    """A CPU generator that reports a GPU as its device.
+
+    Its seed is masked, so that it draws other numbers than the CPU. `initial_seed` gives the unmasked seed.
+    """
+
     _device: torch.device
 
     def __new__(cls, device: torch.device) -> "GpuGenerator":
@@ -110,7 +115,7 @@ def _new_generator(device: Any = "cpu") -> GpuGenerator | None:
     return None if gpu is None else GpuGenerator(gpu.device).manual_seed(torch._C.Generator().initial_seed())
 
 
-def install(patches: Patches) -> None:
+def install(patches: MonkeyPatches) -> None:
     # torch.manual_seed seeds the GPUs too, also when it was called before the block.
     generators = tuple(GpuGenerator(gpu.device).manual_seed(torch.initial_seed()) for gpu in machine.gpus)
     patches.set(torch.cuda, "default_generators", generators)

@@ -1,16 +1,18 @@
-"""`torch.cuda.FloatTensor` and its kin."""
+"""`torch.cuda.FloatTensor` and the other legacy tensor types."""
 
 from typing import Any
 
 import torch
 
 from ..machine import machine
-from ..patching import Patches
+from ..patching import MonkeyPatches
 
 _KINDS = ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
 
 
 class _CudaTensorType(type):
+    """The metaclass of `torch.cuda.FloatTensor` and the like, for construction and `isinstance`."""
+
     is_cuda = True
     is_sparse = False
     layout = torch.strided
@@ -25,7 +27,7 @@ class _CudaTensorType(type):
         return isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype == cls.dtype
 
 
-def install(patches: Patches) -> None:
+def install(patches: MonkeyPatches) -> None:
     for kind in _KINDS:
         name = f"{kind}Tensor"
         attributes = {"dtype": getattr(torch, name).dtype, "__module__": "torch.cuda"}

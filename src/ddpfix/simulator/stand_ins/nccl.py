@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..machine import Gpu, machine
-from ..patching import Patches
+from ..patching import MonkeyPatches, Original
 from ..tags import place_of, tag, tensors_in
 
 _COLLECTIVES = """
@@ -25,16 +25,18 @@ _FLAT_COLLECTIVES = "all_gather_single _allgather_base reduce_scatter_single _re
 
 @dataclass
 class _Group:
-    backends: dict[str, Any]  # by device type, as the user asked for them
-    store: Any
+    """What is known of a gloo group that was asked for as NCCL. Only such groups get NCCL's refusals."""
+
+    backends: dict[str, "dist.Backend"]  # by device type, as the user asked for them
+    store: "dist.Store"
     bound_device: torch.device | None
-    connected: list[Gpu] = field(default_factory=list)
+    connected: list[Gpu] = field(default_factory=list)  # the GPUs on which it has run a collective
 
 
 _groups: weakref.WeakKeyDictionary[Any, _Group] = weakref.WeakKeyDictionary()
 
 
-def _new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     backend = call.arguments["backend"]
     config = dist.BackendConfig(backend)
@@ -81,12 +83,12 @@ def _connect(group: Any, simulated: _Group, gpu: Gpu) -> None:
     simulated.connected.append(gpu)
 
 
-def _collective(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+def _collective(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
     _check_tensors(group, (*args, *kwargs.values()))
     return original(group, *args, **kwargs)
 
 
-def _all_reduce(original: Any, group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+def _all_reduce(original: Original, group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     """NCCL averages integers too, and gloo does not."""
     options = args[0] if args else kwargs.get("opts")
     is_average = isinstance(options, dist.AllreduceOptions) and options.reduceOp == dist.ReduceOp.AVG
@@ -103,13 +105,13 @@ def _all_reduce(original: Any, group: Any, tensors: Any, *args: Any, **kwargs: A
     return work
 
 
-def _point_to_point(original: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+def _point_to_point(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
     _check_tensors(group, (*args, *kwargs.values()), connect=False)
     return original(group, *args, **kwargs)
 
 
 def _flat_collective(
-    original: Any, group: Any, output: Tensor, source: Tensor, *args: Any, **kwargs: Any
+    original: Original, group: Any, output: Tensor, source: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """NCCL compares only the numbers of elements, where gloo compares shapes."""
     if group in _groups:
@@ -117,18 +119,18 @@ def _flat_collective(
     return _collective(original, group, output, source, *args, **kwargs)
 
 
-def _barrier(original: Any, group: Any, opts: Any = None, **kwargs: Any) -> Any:
+def _barrier(original: Original, group: Any, opts: Any = None, **kwargs: Any) -> Any:
     if not isinstance(opts, dist.BarrierOptions):
         return original(group, *([] if opts is None else [opts]), **kwargs)
     opts.device, opts.device_ids = torch.device("cpu"), []
     return original(group, opts)
 
 
-def _bucket_tensors(original: Any, bucket: Any) -> Any:
+def _bucket_tensors(original: Original, bucket: Any) -> Any:
     return tag(original(bucket), place_of(bucket.parameters()[0]))
 
 
-def _with_callback(original: Any, future: Any, callback: Callable[..., Any]) -> Any:
+def _with_callback(original: Original, future: Any, callback: Callable[..., Any]) -> Any:
     """Gloo calls it in a thread that Python did not start."""
     gpu = machine.gpus[machine.thread.current_index]
 
@@ -139,7 +141,7 @@ def _with_callback(original: Any, future: Any, callback: Callable[..., Any]) -> 
     return original(future, simulated_callback)
 
 
-def _answer_for_nccl(patches: Patches, name: str, answer: Callable[[_Group], Any]) -> None:
+def _answer_for_nccl(patches: MonkeyPatches, name: str, answer: Callable[[_Group], Any]) -> None:
     original = vars(dist.ProcessGroup)[name]
 
     def read(group: Any) -> Any:
@@ -148,7 +150,7 @@ def _answer_for_nccl(patches: Patches, name: str, answer: Callable[[_Group], Any
     patches.set(dist.ProcessGroup, name, property(read, original.fset))
 
 
-def install(patches: Patches) -> None:
+def install(patches: MonkeyPatches) -> None:
     if not dist.is_available():
         return
     c10d = dist.distributed_c10d

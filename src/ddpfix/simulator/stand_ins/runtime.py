@@ -10,7 +10,7 @@ import torch
 import torch.utils.checkpoint
 
 from ..machine import machine
-from ..patching import Patches
+from ..patching import MonkeyPatches, Original
 from ..tags import place_of
 
 _MEMORY = 16 << 30
@@ -18,6 +18,8 @@ _MEMORY = 16 << 30
 
 @dataclass(frozen=True)
 class DeviceProperties:
+    """What `torch.cuda.get_device_properties` returns. The name must say that the GPU is simulated."""
+
     uuid: str
     name: str = "Simulated GPU"
     major: int = 8
@@ -42,7 +44,7 @@ def _answer(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def install(patches: Patches) -> None:
+def install(patches: MonkeyPatches) -> None:
     _install_initialization(patches)
     _install_devices(patches)
     _install_memory(patches)
@@ -59,7 +61,7 @@ def install(patches: Patches) -> None:
     patches.callback(torch.get_device_module.cache_clear)
 
 
-def _install_initialization(patches: Patches) -> None:
+def _install_initialization(patches: MonkeyPatches) -> None:
     """Leave `_lazy_init` to torch, so that CUDA starts when it would, and refuses a later fork."""
     initialized_in: list[int] = []
     patches.set(torch._C, "_cuda_init", lambda: initialized_in.append(os.getpid()))
@@ -69,7 +71,7 @@ def _install_initialization(patches: Patches) -> None:
     patches.set(torch.cuda, "_lazy_seed_tracker", torch._utils._LazySeedTracker())
 
 
-def _install_devices(patches: Patches) -> None:
+def _install_devices(patches: MonkeyPatches) -> None:
     count, cuda = len(machine.gpus), torch.device("cuda")
     patches.set(torch._C, "_cuda_getDeviceCount", _answer(count))
     patches.set(torch.cuda, "_cached_device_count", count)
@@ -94,7 +96,7 @@ def _set_device(index: int) -> None:
     machine.exchange_current(index)
 
 
-def _install_memory(patches: Patches) -> None:
+def _install_memory(patches: MonkeyPatches) -> None:
     """Memory is not simulated: all of it is always free."""
     patches.set(torch.cuda, "_cudart", SimpleNamespace(cudaMemGetInfo=_answer((_MEMORY, _MEMORY))))
     patches.set(torch._C, "_accelerator_getMemoryInfo", _answer((_MEMORY, _MEMORY)))
@@ -121,7 +123,9 @@ def _memory_stats(index: int) -> dict[str, Any]:
     }
 
 
-def _group_by_device_and_dtype(original: Any, columns: list[list[Any]], with_indices: bool = False) -> Any:
+def _group_by_device_and_dtype(
+    original: Original, columns: list[list[Any]], with_indices: bool = False
+) -> Any:
     """Optimizers and clipping sort their tensors with this, in C++."""
     rows_by_place: dict[Any, list[int]] = {}
     for row, tensor in enumerate(columns[0] if columns else ()):

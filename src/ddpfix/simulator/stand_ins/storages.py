@@ -6,7 +6,7 @@ import torch
 from torch import UntypedStorage
 
 from ..machine import CPU, Place, machine
-from ..patching import Patches
+from ..patching import MonkeyPatches, Original
 from ..tags import place_of_storage, tag_storage
 
 
@@ -16,16 +16,18 @@ def _copy_on(storage: UntypedStorage, place: Place) -> UntypedStorage:
     return copy
 
 
-def _clone(original: Any, storage: UntypedStorage) -> UntypedStorage:
+def _clone(original: Original, storage: UntypedStorage) -> UntypedStorage:
     gpu = place_of_storage(storage)
     return original(storage) if gpu is None else _copy_on(storage, gpu)
 
 
-def _cpu(original: Any, storage: UntypedStorage) -> UntypedStorage:
+def _cpu(original: Original, storage: UntypedStorage) -> UntypedStorage:
     return original(storage) if place_of_storage(storage) is None else _copy_on(storage, None)
 
 
-def _to(original: Any, storage: UntypedStorage, *, device: Any, non_blocking: bool = False) -> UntypedStorage:
+def _to(
+    original: Original, storage: UntypedStorage, *, device: Any, non_blocking: bool = False
+) -> UntypedStorage:
     gpu = machine.place_named(device)
     if gpu is not None:
         return storage if place_of_storage(storage) is gpu else _copy_on(storage, gpu)
@@ -34,12 +36,12 @@ def _to(original: Any, storage: UntypedStorage, *, device: Any, non_blocking: bo
     return original(storage, device=device, non_blocking=non_blocking)
 
 
-def _location_tag(original: Any, storage: Any) -> str:
+def _location_tag(original: Original, storage: Any) -> str:
     gpu = place_of_storage(getattr(storage, "_untyped_storage", storage))
     return original(storage) if gpu is None else str(gpu)
 
 
-def install(patches: Patches) -> None:
+def install(patches: MonkeyPatches) -> None:
     patches.wrap(UntypedStorage, "clone", _clone)
     patches.wrap(UntypedStorage, "cpu", _cpu)
     patches.wrap(UntypedStorage, "to", _to)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..machine import machine
-from ..patching import Patches
+from ..patching import MonkeyPatches
 from .classes import with_simulated_instances
 
 _CUDA = 1  # c10::DeviceType::CUDA
@@ -16,6 +16,8 @@ _stream_ids = itertools.count(1)
 
 
 class _CurrentStreams(threading.local):
+    """This thread's current stream on each GPU, and what each open `with stream:` has to restore."""
+
     def __init__(self) -> None:
         self.id_by_gpu: dict[Any, int] = {}
         self.outer: list[tuple[int, Stream]] = []
@@ -25,6 +27,8 @@ _current = _CurrentStreams()
 
 
 class Event:
+    """Replaces `torch.cuda.Event`. It is always complete, and its time is the host's."""
+
     def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
         self.device: torch.device | None = None
         self._enable_timing = enable_timing
@@ -53,6 +57,8 @@ class Event:
 
 # `Tensor.record_stream` accepts nothing but a torch.Stream.
 class Stream(torch._C.Stream):
+    """Replaces `torch.cuda.Stream`. It has a device and an id, and never any work to wait for."""
+
     priority = 0
 
     def __new__(cls, device: Any = None, priority: int = 0, **identity: int) -> "Stream":
@@ -129,7 +135,7 @@ def _generic_event(device: Any = None, **kwargs: Any) -> Event | None:
     return Event(**kwargs) if device is None or machine.place_named(device) else None
 
 
-def install(patches: Patches) -> None:
+def install(patches: MonkeyPatches) -> None:
     for module in (torch.cuda, torch.cuda.streams):
         patches.set(module, "Stream", Stream)
         patches.set(module, "Event", Event)
