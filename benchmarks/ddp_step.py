@@ -7,32 +7,32 @@
 It uses two GPUs and NCCL where there are two, and otherwise the CPU and gloo.
 """
 
-import argparse
-import os
-import resource
 import statistics
-import tempfile
-import time
-import warnings
 from functools import partial
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
-from measuring import alternate, median_ratio, process_seconds, table
+from measuring import alternate, median_ratio, table
+from steps import (
+    HAS_GPUS,
+    PEAK_STEPS,
+    RANKS,
+    early_and_late_peak,
+    on_ranks,
+    parse_arguments,
+    step_of,
+    step_seconds,
+)
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ddpfix
 
-RANKS = 2
-HAS_GPUS = torch.cuda.device_count() >= RANKS
 STOCK = {
     "defaults": {},
     "find_unused": {"find_unused_parameters": True},
     "static_graph": {"static_graph": True},
 }
-PEAK_STEPS = 20
 WARM_UP = 12  # ddpfix studies the first eight steps
 
 
@@ -98,23 +98,7 @@ def training_step(name, wrapping, scale):
     model = (
         ddpfix.prepare(model) if wrapping == "ddpfix" else DistributedDataParallel(model, **STOCK[wrapping])
     )
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-
-    def step():
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-
-    return step
-
-
-def wall_seconds(action):
-    """A GPU's work does not show in process time."""
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    action()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return step_of(model, batch)
 
 
 def time_steps(scale, rounds):
@@ -122,7 +106,7 @@ def time_steps(scale, rounds):
     for name, (_, with_unused) in MODELS.items():
         stock = [wrapping for wrapping in STOCK if STOCK[wrapping] or not with_unused]  # the defaults raise
         steps = {wrapping: training_step(name, wrapping, scale) for wrapping in ("ddpfix", *stock)}
-        times = alternate(steps, rounds, WARM_UP, wall_seconds if HAS_GPUS else process_seconds)
+        times = alternate(steps, rounds, WARM_UP, step_seconds)
         ratios = [
             f"{median_ratio(times['ddpfix'], times[each]):.3f}" if each in times else None for each in STOCK
         ]
@@ -130,41 +114,8 @@ def time_steps(scale, rounds):
     return rows
 
 
-def peak_mebibytes():
-    if HAS_GPUS:
-        return torch.cuda.max_memory_allocated() / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-
-
 def measure_memory(name, wrapping, scale, steps):
-    step = training_step(name, wrapping, scale)
-    for _ in range(steps // 10):
-        step()
-    early = peak_mebibytes()
-    for _ in range(steps - steps // 10):
-        step()
-    return early, peak_mebibytes()
-
-
-def run_rank(rank, folder, job, results):
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)  # 400 layers shrink the gradients to where a CPU slows down
-    if HAS_GPUS:
-        torch.cuda.set_device(rank)
-    backend = "nccl" if HAS_GPUS else "gloo"
-    dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=RANKS)
-    result = job()
-    if rank == 0:
-        results.put(result)
-    dist.destroy_process_group()
-
-
-def on_ranks(job):
-    results = mp.get_context("spawn").SimpleQueue()
-    with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(run_rank, (folder, job, results), nprocs=RANKS)
-    return results.get()
+    return early_and_late_peak(training_step(name, wrapping, scale), steps)
 
 
 def print_memory(scale, steps):
@@ -183,13 +134,7 @@ def print_memory(scale, steps):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of layers")
-    parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument("--memory", action="store_true")
-    parser.add_argument("--steps", type=int, default=2000, help="over which --memory measures growth, or 0")
-    arguments = parser.parse_args()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    arguments = parse_arguments(__doc__)
     where = f"{torch.cuda.get_device_name()} and NCCL" if HAS_GPUS else "the CPU and gloo"
     print(f"{RANKS} ranks on {where}, torch {torch.__version__}, scale {arguments.scale}")
     if arguments.memory:

@@ -7,7 +7,6 @@
 It uses two GPUs where there are two. Simulated ones show the host's cost only.
 """
 
-import argparse
 import contextlib
 import logging
 import multiprocessing
@@ -15,8 +14,9 @@ import os
 import statistics
 
 import torch
-from ddp_step import HAS_GPUS, PEAK_STEPS, Bert, peak_mebibytes, wall_seconds
-from measuring import alternate, median_ratio, process_seconds, table
+from ddp_step import Bert
+from measuring import alternate, median_ratio, table
+from steps import HAS_GPUS, PEAK_STEPS, early_and_late_peak, parse_arguments, step_of, step_seconds
 from torch import nn
 
 import ddpfix
@@ -89,22 +89,14 @@ def machine(device):
 
 def training_step(build, wrap, device, scale, length=None):
     torch.manual_seed(0)
-    model, batch = wrap(build(scale).to(device)), Bert.batch()[:, :length].to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-
-    def step():
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-
-    return step
+    return step_of(wrap(build(scale).to(device)), Bert.batch()[:, :length].to(device))
 
 
 def time_row(name, scale, rounds):
     device, ours, theirs = ROWS[name]
     with machine(device):
         steps = {"ours": training_step(*ours, device, scale), "theirs": training_step(*theirs, device, scale)}
-        times = alternate(steps, rounds, 3, wall_seconds if HAS_GPUS else process_seconds)
+        times = alternate(steps, rounds, 3, step_seconds)
     return [
         name,
         1000 * statistics.median(times["ours"]),
@@ -114,13 +106,7 @@ def time_row(name, scale, rounds):
 
 def measure_memory(build, wrap, scale, steps, length):
     with machine("cuda"):
-        step = training_step(build, wrap, "cuda", scale, length)
-        for _ in range(steps // 10):
-            step()
-        early = peak_mebibytes()
-        for _ in range(steps - steps // 10):
-            step()
-        return early, peak_mebibytes()
+        return early_and_late_peak(training_step(build, wrap, "cuda", scale, length), steps)
 
 
 def print_memory(scale, steps):
@@ -140,12 +126,7 @@ def print_memory(scale, steps):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the number of layers")
-    parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument("--memory", action="store_true")
-    parser.add_argument("--steps", type=int, default=2000, help="over which --memory measures growth, or 0")
-    arguments = parser.parse_args()
+    arguments = parse_arguments(__doc__)
     where = torch.cuda.get_device_name() if HAS_GPUS else "SIMULATED GPUs (the host's cost only)"
     print(f"One process on {where}, torch {torch.__version__}, scale {arguments.scale}")
     if arguments.memory:
