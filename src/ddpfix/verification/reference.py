@@ -1,13 +1,12 @@
 """What only the run on one device does."""
 
-import random
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..utils.random_state import RandomState
 from ..utils.trees import tensors_in
 from .job import Record
 
@@ -76,29 +75,21 @@ class ForwardObserver:
 
     def __init__(self, model: nn.Module, record: Record) -> None:
         self._model, self._record = model, record
-        self._random_state: object = None
+        self._devices = [torch.device("cuda")] if torch.cuda.is_available() else []
+        self._before_forward = RandomState(self._devices)
         # Global hooks, so that the model itself stays as the user built it.
         nn.modules.module.register_module_forward_pre_hook(self._before)
         nn.modules.module.register_module_forward_hook(self._after)
 
     def _before(self, module: nn.Module, arguments: Any) -> None:
         if module is self._model:
-            self._random_state = _random_state()
+            self._before_forward = RandomState(self._devices)
 
     def _after(self, module: nn.Module, arguments: Any, output: Any) -> None:
-        if module is self._model and _random_state() != self._random_state:
-            self._record.draws_noise = True
+        if module is self._model:
+            before, after = self._before_forward, RandomState(self._devices)
+            if not (after.has_same_host_state(before) and after.has_same_gpu_state(before)):
+                self._record.draws_noise = True
         for tensor in tensors_in(output):
             if tensor.is_floating_point() and tensor.requires_grad:
                 self._record.epsilon = max(self._record.epsilon, torch.finfo(tensor.dtype).eps)
-
-
-def _random_state() -> object:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_available() else [])]
-    numpy = sys.modules.get("numpy")
-    numpy_state = numpy and numpy.random.get_state()
-    return (
-        [s.tolist() for s in states],
-        random.getstate(),
-        numpy_state and (numpy_state[1].tobytes(), numpy_state[2]),
-    )
