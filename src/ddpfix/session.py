@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .engines.base import Call, Engine, EngineContext
 from .engines.data_parallel import DataParallelEngine
-from .engines.ddp import DistributedEngine
-from .engines.ddp_interface import DDP_INTERFACE
+from .engines.ddp import DDPEngine
+from .engines.ddp_interface import DDP_INTERFACE, WrapperInterface
 from .engines.external_dp import ExternalDataParallelEngine
 from .engines.single_device import SingleDeviceEngine
 from .options import Options
@@ -43,7 +44,8 @@ class Session:
         self._context = EngineContext(options, self.reporter)
         self._external_dp = ExternalDataParallelEngine(self._context)
         self._data_parallel = DataParallelEngine(self._context)
-        self._ddp: DistributedEngine | None = None
+        self._ddp: DDPEngine | None = None
+        self._ddp_interface: WrapperInterface | None = None
         # The engines for the model's own calls, in the order in which they are asked.
         self._engines: list[Engine] = [self._data_parallel, SingleDeviceEngine(self._context)]
         self._may_become_supported = False
@@ -70,10 +72,11 @@ class Session:
     def _set_up_engines(self, model: nn.Module, ddp: nn.Module | None, is_copy: bool) -> None:
         unsupported = self._context.unsupported
         if self.options.strategy in ("auto", "ddp") and (unsupported is None or unsupported.is_whole):
-            self._ddp = DistributedEngine(model, self._context)
-            self._engines.insert(0, self._ddp)
-            if ddp is not None:
-                self._ddp.adopt(ddp)
+            self._ddp = DDPEngine(model, self._context)
+            self._ddp_interface = WrapperInterface(model, self._ddp)
+            self._engines[:0] = self._ddp.external, self._ddp
+            if isinstance(ddp, DistributedDataParallel):
+                self._ddp.external.take_over(ddp)
         for engine in self._engines:
             engine.setup(model, is_copy=is_copy)
             if engine.is_multi_device():
@@ -121,8 +124,9 @@ class Session:
             return None
         if call.outer is not None:
             # One of the model's own methods may call a framework's DDP wrapper, which calls forward.
-            may_be_wrapped = call.is_forward and not call.outer.is_forward and self._ddp is not None
-            return self._ddp if may_be_wrapped and self._ddp and self._ddp.is_called_by_a_wrapper() else None
+            if self._ddp is None or not call.is_forward or call.outer.is_forward:
+                return None
+            return None if self._ddp.external.calling_wrapper() is None else self._ddp.external
         if is_in_replica() or is_tracing():
             return None
         if self._may_become_supported and call.is_batched:
@@ -165,9 +169,9 @@ class Session:
             self._ddp.remove_hooks_on_children()
 
     def attribute(self, name: str) -> Any:
-        if name not in DDP_INTERFACE or self._ddp is None:
+        if name not in DDP_INTERFACE or self._ddp_interface is None:
             raise AttributeError(name)
-        return getattr(self._ddp, name)
+        return getattr(self._ddp_interface, name)
 
     def recipe(self, *, is_copy: bool) -> Callable[[nn.Module], nn.Module]:
         return functools.partial(_prepared_again, self.options, is_copy)

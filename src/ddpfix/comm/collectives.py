@@ -1,22 +1,25 @@
 """What travels outside the reducer's buckets: weights, buffers, and gradients that are late or sparse."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ..reporting import debug
 from ..torch_private.reducer import copy_from_flat, flattened
 
 _CHUNK_BYTES = 25 << 20
 
 
-def broadcast(tensors: Sequence[torch.Tensor], source: int, group: Any, device: torch.device) -> None:
-    """Copy the values of the group's rank `source`, by way of `device`."""
-    # Through `.data`: a graph that is kept for a second backward would refuse a new version.
+def broadcast(
+    tensors: Sequence[torch.Tensor], source: int, group: dist.ProcessGroup, device: torch.device, what: str
+) -> None:
+    """Copy the values of the group's rank `source`, by way of `device`. `what` is for the debug log."""
     with torch.inference_mode():
         for chunk in _chunks([_stored(tensor) for tensor in tensors if tensor.numel()]):
             flat = flattened(chunk).to(device)
+            if debug.is_on:
+                log(f"broadcast from rank {dist.get_global_rank(group, source)}", what, flat, group)
             # As bytes, since neither backend takes every dtype.
             dist.broadcast(flat.view(torch.uint8), dist.get_global_rank(group, source), group=group)
             if group.rank() != source:
@@ -24,12 +27,16 @@ def broadcast(tensors: Sequence[torch.Tensor], source: int, group: Any, device: 
 
 
 def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    # Writing to `.data` keeps the version, which a graph that is retained for a second backward checks.
     return tensor.data.conj() if tensor.is_conj() else tensor.data
 
 
-def average(gradients: Sequence[torch.Tensor], group: Any) -> None:
+def average(gradients: Sequence[torch.Tensor], group: dist.ProcessGroup, what: str) -> None:
+    """Replace each gradient with its mean over the ranks, in place."""
     for chunk in _chunks(gradients):
         flat = flattened(chunk).div_(group.size())
+        if debug.is_on:
+            log("all-reduce", what, flat, group)
         dist.all_reduce(flat, group=group)
         copy_from_flat(chunk, flat)
 
@@ -40,9 +47,16 @@ def sparse_size(gradient: torch.Tensor | None) -> tuple[int, int]:
 
 
 def average_sparse(
-    parameter: torch.Tensor, gradient: torch.Tensor | None, sizes: Sequence[tuple[int, int]], group: Any
+    parameter: torch.Tensor,
+    gradient: torch.Tensor | None,
+    sizes: Sequence[tuple[int, int]],
+    group: dist.ProcessGroup,
+    what: str,
 ) -> torch.Tensor:
-    """By gathering padded entries, since NCCL has no sparse all-reduce. `gradient` is coalesced."""
+    """The mean of a coalesced sparse gradient over the ranks. `sizes` has each rank's `sparse_size`.
+
+    NCCL has no sparse all-reduce, so the entries are padded to one length and all-gathered.
+    """
     dimensions, most = max(size[0] for size in sizes), max(1, *(size[1] for size in sizes))
     indices = parameter.new_zeros((most, dimensions), dtype=torch.long)
     values = parameter.new_zeros((most, *parameter.shape[dimensions:]))
@@ -53,11 +67,21 @@ def average_sparse(
     gathered = []
     for own in (indices, values):
         parts = [torch.empty_like(own) for _ in sizes]
+        if debug.is_on:
+            log("all-gather", what, own, group)
         dist.all_gather(parts, own, group=group)
         gathered.append(torch.cat([part[:count] for part, (_, count) in zip(parts, sizes, strict=True)]))
     return torch.sparse_coo_tensor(
         gathered[0].T, gathered[1], parameter.shape, check_invariants=False
     ).coalesce()
+
+
+def log(collective: str, what: str, tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """Call it before the collective, so that the last line of a job that hangs says where it waits."""
+    debug.log(
+        f"{collective}: {what} ({tensor.numel()} {tensor.dtype} values on {tensor.device}, "
+        f"group {group.group_name})"
+    )
 
 
 def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -72,7 +96,7 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
 def _bit_sum(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     kind = {1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32)
-    # In the same width, to wrap around: a wider sum would copy the tensor first.
+    # The sum keeps the elements' width and may overflow, since a wider one would copy the tensor first.
     return flat.as_strided(flat.shape, (1,)).view(kind).sum(dtype=kind).long()
 
 
@@ -86,6 +110,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _chunks(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Runs of tensors that can be flattened together, of a bounded size to limit the memory that takes."""
     kinds: dict[tuple[torch.dtype, bool], list[torch.Tensor]] = {}
     for tensor in tensors:
         kinds.setdefault((tensor.dtype, tensor.is_cpu), []).append(tensor)

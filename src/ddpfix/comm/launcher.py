@@ -3,10 +3,11 @@
 import atexit
 import os
 import sys
-from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from ..reporting import debug
 
 _RENDEZVOUS_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -15,7 +16,7 @@ def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def is_alive(group: Any) -> bool:
+def is_alive(group: dist.ProcessGroup) -> bool:
     """False once the script has destroyed the group."""
     try:
         return has_group() and dist.get_backend(group) is not None
@@ -24,25 +25,25 @@ def is_alive(group: Any) -> bool:
 
 
 def has_several_ranks() -> bool:
-    """Half an environment counts, so that it gets an error and not a silent run on one device."""
+    """A launcher's variables count even if some are missing, so that the user gets an error about them."""
     if has_group():
         return dist.get_world_size() > 1
     size = os.environ.get("WORLD_SIZE")
     if size:
         return size.strip() not in ("0", "1", "-1")
-    return (number("RANK") or number("LOCAL_RANK") or 0) > 0 or (number("RANK"), number("LOCAL_RANK")) == (
-        0,
-        0,
-    )
+    rank, local_rank = number("RANK"), number("LOCAL_RANK")
+    return bool(rank or local_rank) or rank == local_rank == 0
 
 
-def description(group: Any, device: torch.device | None) -> str:
+def description(group: dist.ProcessGroup | None, device: torch.device | None) -> str:
+    """Such as "4 GPUs" or "2 ranks", for the report."""
     size = dist.get_world_size(group) if has_group() else number("WORLD_SIZE")
     kind = "GPU" if device is not None and device.type == "cuda" else "rank"
     return f"{size or 'several'} {kind}{'s' * (size != 1)}"
 
 
 def number(variable: str) -> int | None:
+    """The value of an environment variable, if it is a whole number."""
     text = os.environ.get(variable, "").strip()
     return int(text) if text.isdecimal() else None
 
@@ -52,11 +53,11 @@ def is_waiting_for_framework() -> bool:
     return not has_group() and "RANK" not in os.environ and {"NODE_RANK", "LOCAL_RANK"} <= os.environ.keys()
 
 
-def can_send_from(device: torch.device, group: Any) -> bool:
+def can_send_from(device: torch.device, group: dist.ProcessGroup | None) -> bool:
     return device.type != "cpu" or dist.get_backend(group) not in ("nccl", "xccl", "cuda:nccl")
 
 
-def check_can_send_from(device: torch.device, group: Any) -> None:
+def check_can_send_from(device: torch.device, group: dist.ProcessGroup | None) -> None:
     if not can_send_from(device, group):
         raise RuntimeError(
             f"ddpfix: the model and its inputs are on the CPU, and the group's backend, "
@@ -64,7 +65,7 @@ def check_can_send_from(device: torch.device, group: Any) -> None:
         )
 
 
-def default_group(device: torch.device | None) -> Any:
+def default_group(device: torch.device | None) -> dist.ProcessGroup:
     """The default group, made now if the script has made none. With no device, it serves either kind."""
     if not has_group():
         _check_environment()
@@ -75,8 +76,11 @@ def default_group(device: torch.device | None) -> Any:
             backend = "cpu:gloo,cuda:nccl"
         else:
             backend = "gloo"
+        if debug.is_on:
+            debug.log(f"init_process_group({backend!r}): waiting for {number('WORLD_SIZE')} ranks")
         dist.init_process_group(backend)
         atexit.register(_destroy_after_clean_run)
+    assert dist.group.WORLD is not None
     return dist.group.WORLD
 
 

@@ -1,177 +1,319 @@
-"""The DDP engine of one prepared model: every way into training ends up at its driver."""
+"""ddpfix's own DDP: each rank runs the model on its own batch, and backward averages the gradients.
+
+`DDPEngine.run` has one step in order. Below it are the two other ways into training, then start and stop.
+"""
 
 import contextlib
 import weakref
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import JoinHook
 
 from ..comm import launcher
-from ..grad_sync.model_state import ModelState
-from ..grad_sync.process_state import supervisor
-from ..reporting import Layout
-from ..torch_private.reducer import active_ddp
+from ..grad_sync.keywords import REPLACED_SEARCH, SyncSettings
+from ..grad_sync.model_state import ModelConfig, ModelState
+from ..grad_sync.no_sync import may_sync
+from ..grad_sync.process_state import PROCESS
+from ..reporting import Layout, debug
+from ..stack import CallStack
+from ..torch_private.reducer import CommHook
+from ..unsupported import Unsupported, find_unsupported
 from ..utils.compiling import uncompiled
+from ..utils.devices import device_of
+from ..utils.hooks import HookSet
 from .base import Call, Engine, EngineContext
-from .ddp_driver import Driver
-from .ddp_interface import WrapperInterface
-from .external_ddp import adoption_of, wraps
-from .rank_placement import Arguments, moved_to
+from .external_ddp import ExternalDDPEngine
+from .rank_group import RankGroup, layout_of
+from .rank_placement import RankPlacement, move_output
 from .single_device import SingleDeviceEngine
+from .stock_ddp import StockDDPEngine, broadcast_weights, reason_for_stock
 
 
-class DistributedEngine(WrapperInterface, Engine):
-    """Holds the model weakly, and changes nothing until `attach`."""
+class _Stage(Enum):
+    """The engine starts late, so the script can still move the model, shard it, or make its own group."""
+
+    WAITING = auto()  # for the first call or gradient that trains, or while somebody else's DDP has the model
+    STARTED = auto()
+    CLOSED = auto()  # restored, deleted, or sharded by a framework
+
+
+class DDPEngine(Engine):
+    """Runs the calls of a model on one rank of several. It changes nothing until `setup`.
+
+    At most one thing exchanges the gradients: a `ModelState`, stock DDP, or the wrapper of `external`.
+    """
 
     def __init__(self, model: nn.Module, context: EngineContext) -> None:
-        options, reporter = context.options, context.reporter
+        self._model = weakref.ref(model)
+        self._context, self._options, self._reporter = context, context.options, context.reporter
+        self._settings = SyncSettings.from_keywords(self._options.ddp_kwargs)
+        self._group = RankGroup(self._options.ddp_kwargs)
+        self._placement = RankPlacement(self._options, self._reporter)
         self._local = SingleDeviceEngine(context, is_rank=True)
-        self._was_in_charge = False
-        super().__init__(Driver(model, options, reporter))
-        self._options, self._reporter = options, reporter
-        self._strangers: weakref.WeakSet[Any] = weakref.WeakSet()  # wrappers of other models
-        self._is_copy = False
+        self.external = ExternalDDPEngine(
+            model, context, on_take_over=self._stop_for_wrapper, on_unsupported=self._close_as_unsupported
+        )
+        self._stage = _Stage.WAITING
+        self._exchange: ModelState | StockDDPEngine | None = None  # a `ModelState` may come before the start
+        self._child_hooks, self._gradient_hooks = HookSet(), HookSet()
+        self._layout: Layout | None = None  # kept, since the report outlives the group
+        self._is_copy = self._has_had_ranks = False
 
-    def setup(self, model: nn.Module, *, is_copy: bool) -> None:
-        """A deep copy, such as an average of the weights, may be made on one rank: it waits for no other."""
-        driver = self._driver
-        self._is_copy = is_copy
-        if driver.adoption is not None:
-            self._was_in_charge = self.in_charge()
-            return
-        with contextlib.ExitStack() as undo:
-            undo.callback(driver.close)
-            self._register_hooks(model)
-            if not is_copy:
-                driver.announce_as_original()
-            if driver.has_ranks():
-                if not is_copy:
-                    driver.placement.settle(model, undo)
-                    driver.broadcast_at_once()
-                driver.describe()
-            elif self._options.strategy == "ddp":
-                self._reporter.note('strategy="ddp" found one rank at prepare. torchrun starts several.')
-            undo.pop_all()
-        self._was_in_charge = self.in_charge()
-
-    def adopt(self, ddp: Any) -> None:
-        """Best called before `attach`, so that the wrapper and not the launcher says where the model is."""
-        self._driver.adopt(ddp)
-
-    def teardown(self) -> None:
-        self._driver.close()
-
-    def in_charge(self) -> bool:
-        return self._is_multi_device() or (not self._driver.is_closed and self._calling_wrapper() is not None)
-
-    def remove_hooks_on_children(self) -> None:
-        self._driver.child_hooks.remove()
-
-    def is_called_by_a_wrapper(self) -> bool:
-        return self._calling_wrapper() is not None
+    # One step
 
     def accepts(self, call: Call) -> bool:
-        is_accepted = call.is_batched and self.in_charge()
-        self._was_in_charge |= is_accepted
-        return is_accepted
-
-    def is_multi_device(self) -> bool:
-        return self._was_in_charge
-
-    def describe(self) -> Layout | None:
-        return self._driver.layout
+        return call.is_batched and self.has_ranks()
 
     def run(self, call: Call) -> Any:
-        run: Callable[..., Any] = partial(self._run_local, call)
-        run, (args, kwargs), member, origin = self._enter(run, (call.args, call.kwargs), call.is_forward)
-        return _leave(run(*args, **kwargs), member, origin)
-
-    def _run_local(self, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-        call.args, call.kwargs = args, kwargs
-        return self._local.run(call)
+        engine, state, output_device = self._pre_forward(call)
+        output = engine.run(call)
+        return self._post_forward(output, state, output_device)
 
     @uncompiled
-    def _enter(
-        self, run: Callable[..., Any], arguments: Arguments, is_forward: bool
-    ) -> tuple[Callable[..., Any], Arguments, ModelState | None, torch.device | None]:
-        driver, model, origin = self._driver, self._driver.live_model(), None
-        if self._follows_wrapper(arguments):
-            return run, arguments, None, None
-        if driver.is_adopted():
-            is_forward = False
-        else:
-            # Before any move: a model that is spread over devices must stay so.
-            if driver.placement.would_move(model, arguments) and driver.is_obstructed():
-                return run, arguments, None, None
-            arguments, origin = driver.placement.bring_together(model, arguments)
-            if self._would_train(model):
-                driver.start()
-        if driver.stock is not None and torch.is_grad_enabled():
-            driver.stock.follow(model)
-            run = partial(driver.stock.ddp, run)
-        member = driver.member
-        return run, arguments, member if member and member.open_call(arguments, is_forward) else None, origin
+    def _pre_forward(self, call: Call) -> tuple[Engine, ModelState | None, torch.device | None]:
+        """Returns what runs forward, the model's state if the call trains, and where the output goes."""
+        # 1. Put the model and its inputs on this rank's GPU, unless the model is spread over several.
+        output_device = None
+        if torch.cuda.is_available():
+            is_misplaced = self._placement.would_move(call.model, (call.args, call.kwargs))
+            if is_misplaced and not self._check_supported(call.model, call.caller):
+                return self._local, None, None
+            output_device = self._placement.move_call(call)
 
-    def _follows_wrapper(self, arguments: Arguments) -> bool:
-        """Whether somebody else's DDP is calling. It is adopted in the middle of its first call."""
-        ddp = self._calling_wrapper()
-        if ddp is not None:
-            is_first_call = adoption_of(ddp) is None
-            self._driver.adopt(ddp)
-            if is_first_call and self._driver.adoption is not None:
-                self._driver.adoption.join_call(ddp, arguments)
-        return ddp is not None
+        # 2. The first call that trains creates the group, if there is none, and registers the model.
+        exchange = self._live_exchange()
+        if (exchange is None or self._stage is _Stage.WAITING) and self._would_train(call.model):
+            exchange = self._start(call.model, call.caller)
+        if isinstance(exchange, StockDDPEngine):
+            return exchange if exchange.accepts(call) else self._local, None, output_device
 
-    def _calling_wrapper(self) -> Any:
-        ddp, driver = active_ddp(), self._driver
-        if ddp is None or ddp in self._strangers or (driver.stock is not None and ddp is driver.stock.ddp):
-            return None
-        if (driver.adoption is not None and driver.adoption.ddp() is ddp) or wraps(ddp, driver.live_model()):
-            return ddp
-        self._strangers.add(ddp)
-        return None
+        # 3. Broadcast any new weights. Forward has no other collective, so one rank may validate alone.
+        inputs = call.args, call.kwargs
+        trains = exchange is not None and PROCESS.pre_forward(exchange, inputs, is_forward=call.is_forward)
+        return self._local, exchange if trains else None, output_device
+
+    @uncompiled
+    def _post_forward(self, output: Any, state: ModelState | None, output_device: torch.device | None) -> Any:
+        # 4. Hook the output. From here autograd drives the step, through the hooks of `ProcessState`:
+        #    - The first gradient, of the output or of a parameter, queues a callback for the end of backward.
+        #    - Each bucket is all-reduced once its gradients are ready, while backward goes on.
+        #    - In the callback the ranks tell each other which gradients they have, all-reduce what is left,
+        #      and broadcast buffers. `backward()` then returns, with the same gradients on every rank.
+        if state is not None:
+            PROCESS.post_forward(state, output)
+        return output if output_device is None else move_output(output, output_device)
+
+    def has_ranks(self) -> bool:
+        """Whether there are other ranks now. A script may make its group after `prepare`, or destroy it."""
+        has_ranks = self._stage is not _Stage.CLOSED and self._group.has_several_ranks()
+        self._has_had_ranks |= has_ranks
+        return has_ranks
+
+    def _live_exchange(self) -> ModelState | StockDDPEngine | None:
+        """None also when its group was destroyed, or a wrapper around a larger model took its parameters."""
+        return self._exchange if self._exchange is not None and self._exchange.is_alive() else None
 
     def _would_train(self, model: nn.Module) -> bool:
         if not torch.is_grad_enabled() or launcher.is_waiting_for_framework():
             return False
-        if self._is_copy and not model.training and not self._driver.has_started:
+        if self._is_copy and not model.training and self._stage is _Stage.WAITING:
             return False  # most likely one rank's validation. A backward pass still starts the engine.
         return any(parameter.requires_grad for parameter in model.parameters())
 
-    def _register_hooks(self, model: nn.Module) -> None:
-        """For training that does not come through `call`."""
-        on_gradient = uncompiled(_weakly(self._gradient_came))
-        for parameter in model.parameters():
-            self._driver.gradient_hooks.on_gradient(parameter, on_gradient)
-        if self._driver.has_ranks():
-            children = [module for module in model.modules() if module is not model]
-            self._driver.child_hooks.on_calls(children, _weakly(self._child_called))
+    # Training that does not come through `run`. These hooks are removed when the engine starts.
 
-    def _child_called(self, args: tuple[Any, ...]) -> None:
-        driver, model = self._driver, self._driver.model()
-        if model is None or self._follows_wrapper(((), {})) or not driver.has_ranks():
+    def _on_child_call(self, args: tuple[Any, ...]) -> None:
+        """The script calls a child directly, as in `model.encoder(x)`."""
+        model, caller = self._model(), CallStack()
+        if model is None or self.external.follow_calling_wrapper((), caller) or not self.has_ranks():
             return
-        if driver.placement.would_move(model, (args, {})) and not driver.is_obstructed():
-            driver.placement.follow_inputs(model, (args, {}))
-        if self._would_train(model):
-            driver.start()
-            if driver.member is not None and driver.member.trains():
-                driver.member.sync_module_states()
-                driver.member.observer.notice_bypass()
+        if self._placement.would_move(model, args) and self._check_supported(model, caller):
+            self._placement.follow_inputs(model, args)
+        state = self._start(model, caller) if self._would_train(model) else None
+        if isinstance(state, ModelState) and state.is_training_call():
+            PROCESS.sync_new_weights(state)
+            state.usage.record_bypass()
 
-    def _gradient_came(self, parameter: torch.Tensor) -> None:
-        driver = self._driver
-        driver.gradient_hooks.remove()
-        if driver.model() is not None and driver.has_ranks():
-            driver.start()
-            if driver.member is not None:
-                supervisor.first_gradient_came(driver.member, parameter)
+    def _on_first_gradient(self, parameter: torch.Tensor) -> None:
+        """The script has used a weight with no module call at all, as in `x @ model.weight`."""
+        self._gradient_hooks.remove()
+        model = self._model()
+        state = self._start(model, CallStack()) if model is not None and self.has_ranks() else None
+        if isinstance(state, ModelState):
+            PROCESS.on_gradient_before_hooks(state, parameter)
+
+    def remove_hooks_on_children(self) -> None:
+        self._child_hooks.remove()
+
+    # Start and stop
+
+    def setup(self, model: nn.Module, *, is_copy: bool) -> None:
+        self._is_copy = is_copy
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.teardown)
+            on_gradient = uncompiled(_weakly(self._on_first_gradient))
+            for parameter in model.parameters():
+                self._gradient_hooks.on_gradient(parameter, on_gradient)
+            if not is_copy:
+                PROCESS.prepared[self] = None
+            if self.has_ranks():
+                children = [module for module in model.modules() if module is not model]
+                self._child_hooks.on_calls(children, _weakly(self._on_child_call))
+                if not is_copy:
+                    self._placement.at_prepare(model, undo)
+                    self._broadcast_at_prepare(model)
+                self._layout = layout_of(model, None)
+            elif self._options.strategy == "ddp":
+                self._reporter.note('strategy="ddp" found one rank at prepare. torchrun starts several.')
+            undo.pop_all()
+
+    def _broadcast_at_prepare(self, model: nn.Module) -> None:
+        """As DDP's constructor does, if there is a group already and it can send the weights."""
+        device = device_of(model)
+        if not launcher.has_group() or device is None:
+            return
+        group = self._group.get(device)
+        if not launcher.can_send_from(device, group):
+            return
+        if reason_for_stock(self._options) is None:
+            PROCESS.run_handshake(self._register(model, group))
+        elif self._settings.broadcasts_weights:
+            broadcast_weights(model, group)
+
+    def _start(self, model: nn.Module, caller: CallStack) -> ModelState | StockDDPEngine | None:
+        """Returns what exchanges the gradients, or None if the model has become unsupported."""
+        if self._stage is _Stage.STARTED and self._live_exchange() is not None:
+            return self._exchange
+        if not self._check_supported(model, caller):
+            return None
+        # If the script has destroyed one group and made another, drop what belonged to the first.
+        self.external.release()
+        if isinstance(self._exchange, StockDDPEngine):
+            self._stop()
+        group, device = self._group.get(device_of(model)), device_of(model) or torch.device("cpu")
+        launcher.check_can_send_from(device, group)
+        self._placement.warn_of_idle_gpus(device)
+        if (reason := reason_for_stock(self._options)) is not None:
+            self._start_stock(model, reason)
+        else:
+            # Register all prepared models: a rank may reach one through a branch that another rank skips.
+            for engine in list(PROCESS.prepared):
+                if engine is self:
+                    self._register(model, group)
+                else:
+                    engine.register_beside(group, device)
+            self._register(model, group)  # a copy is not among those
+        self._stage, self._layout = _Stage.STARTED, layout_of(model, group)
+        self._child_hooks.remove()
+        if debug.is_on:
+            exchange = f"stock DDP, since {reason}" if reason else "ddpfix's own exchange"
+            debug.log(f"{self._reporter.model_name} starts on {self._layout.devices}, with {exchange}")
+        return self._live_exchange()
+
+    def _start_stock(self, model: nn.Module, reason: str) -> None:
+        stock = StockDDPEngine(model, self._context, reason)
+        self._gradient_hooks.remove()
+        self._exchange = stock
+        self.external.ignore(stock.ddp)
+        if self._settings.comm_hook is not None:
+            stock.ddp.register_comm_hook(*self._settings.comm_hook)
+
+    def register_beside(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        """See `PreparedModel`."""
+        model = self._model()
+        if model is None or self.external.wrapper or self._live_exchange() or not self.has_ranks():
+            return
+        is_alike = self._group.get(device_of(model)) is group and device_of(model) == device
+        if is_alike and reason_for_stock(self._options) is None and find_unsupported(model) is None:
+            self._register(model, group)
+
+    def _register(self, model: nn.Module, group: dist.ProcessGroup) -> ModelState:
+        if isinstance(state := self._live_exchange(), ModelState):
+            return state
+        self._gradient_hooks.remove()
+        config = ModelConfig(
+            group,
+            self._settings,
+            self._reporter,
+            self._options.skip,
+            may_sync=partial(may_sync, self._model),
+            on_unsupported=self._close_as_unsupported,
+        )
+        state = self._exchange = PROCESS.register(model, config)
+        if self._options.ddp_kwargs.get("find_unused_parameters"):
+            self._reporter.note(REPLACED_SEARCH)
+        return state
+
+    def _stop(self) -> None:
+        self._child_hooks.remove()
+        self._gradient_hooks.remove()
+        if isinstance(self._exchange, ModelState):
+            self._exchange.close()
+        self._exchange = None
+        if self._stage is _Stage.STARTED:
+            self._stage = _Stage.WAITING
+
+    def _stop_for_wrapper(self) -> None:
+        self._stop()
+        self._group.record_use()
+
+    def _check_supported(self, model: nn.Module, caller: CallStack) -> bool:
+        """Frameworks shard or spread a model after `prepare`. If one has, this closes the engine."""
+        unsupported = None if self._stage is _Stage.CLOSED else find_unsupported(model, caller)
+        if unsupported is not None and not unsupported.is_whole:
+            self._close_as_unsupported(unsupported)
+        return self._stage is not _Stage.CLOSED
+
+    def _close_as_unsupported(self, unsupported: Unsupported) -> None:
+        self.teardown()
+        self._layout = Layout(devices="")
+        self._reporter.add(unsupported.finding())
+
+    def teardown(self) -> None:
+        self._stage = _Stage.CLOSED
+        PROCESS.prepared.pop(self, None)
+        self._stop()
+        self.external.teardown()
+
+    def is_multi_device(self) -> bool:
+        return self._has_had_ranks
+
+    def describe(self) -> Layout | None:
+        return self._layout
+
+    # For `WrapperInterface`
+
+    def process_group(self, model: nn.Module) -> dist.ProcessGroup:
+        return self._group.get(device_of(model))
+
+    def register_comm_hook(self, hook: CommHook) -> None:
+        if self._settings.comm_hook is not None:
+            raise RuntimeError("register_comm_hook can only be called once for a model.")
+        if isinstance(self._exchange, StockDDPEngine):
+            self._exchange.ddp.register_comm_hook(*hook)
+        elif self._exchange is not None:
+            self._exchange.reduction.set_comm_hook(hook)
+        self._settings.comm_hook = hook
+
+    def join_hook(self, model: nn.Module, **settings: Any) -> JoinHook:
+        """Starts the engine, since a rank that has no batch at all makes no call."""
+        if self.has_ranks():
+            self._placement.before_joining(model)
+            self._start(model, CallStack())
+        exchange = self._live_exchange()
+        if isinstance(exchange, StockDDPEngine):
+            return exchange.ddp.join_hook(**settings)
+        return JoinHook() if exchange is None else PROCESS.join_hook(exchange, model, **settings)
 
 
 def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
+    """For a hook on a child or a parameter. Those may outlive the model, and must not hold its engine."""
     reference = weakref.WeakMethod(method)
 
     def call(argument: Any) -> None:
@@ -179,10 +321,3 @@ def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
             alive(argument)
 
     return call
-
-
-@uncompiled
-def _leave(result: Any, member: ModelState | None, origin: torch.device | None) -> Any:
-    if member is not None:
-        member.close_call(result)
-    return moved_to(origin, result)

@@ -1,16 +1,19 @@
 """What scripts and frameworks ask of a DDP wrapper, answered for a prepared model."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import nn
 from torch.distributed.algorithms.join import Join, JoinHook
 
-from ..grad_sync.process_state import supervisor
-from ..torch_private.reducer import steps_an_optimizer
+from ..grad_sync.no_sync import SYNC_FLAG, may_sync
+from ..torch_private.reducer import CommHook, steps_an_optimizer
 from ..utils.devices import device_of
-from .ddp_driver import SYNC_FLAG, Driver, may_sync
+from .ddp import DDPEngine
 
 DDP_INTERFACE = frozenset(
     {
@@ -27,18 +30,21 @@ DDP_INTERFACE = frozenset(
 
 
 class WrapperInterface:
-    """On one device these do nothing, so that the same script runs there."""
+    """A prepared model gets the attributes in `DDP_INTERFACE` from here, unless it has its own.
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    On one device they do nothing, so that the same script runs there.
+    """
+
+    def __init__(self, model: nn.Module, engine: DDPEngine) -> None:
+        self._model, self._engine, self._external = weakref.ref(model), engine, engine.external
 
     @property
     def require_backward_grad_sync(self) -> bool:
-        return may_sync(self._driver.model)
+        return may_sync(self._model)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        attributes = vars(self._driver.live_model())
+        attributes = vars(self._live_model())
         before = attributes.get(SYNC_FLAG)
         attributes[SYNC_FLAG] = False
         try:
@@ -50,7 +56,6 @@ class WrapperInterface:
                 attributes[SYNC_FLAG] = before
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        driver = self._driver
         if not callable(hook):
             raise TypeError(
                 f"register_comm_hook takes (state, hook), and the hook must be callable, not {hook!r}."
@@ -60,30 +65,26 @@ class WrapperInterface:
                 "A comm hook that steps the optimizer needs DDP's own reducer. Wrap the model in "
                 "DistributedDataParallel yourself, and register the hook on that."
             )
-        if driver.adoption is not None and (ddp := driver.adoption.ddp()) is not None:
+        if self._external.wrapper is not None and (ddp := self._external.wrapper.ddp()) is not None:
             ddp.register_comm_hook(state, hook)
-            return
-        if driver.settings.comm_hook is not None:
-            raise RuntimeError("register_comm_hook can only be called once for a model.")
-        if driver.stock is not None:
-            driver.stock.ddp.register_comm_hook(state, hook)
-        driver.settings.comm_hook = state, hook
-        if driver.member is not None:
-            driver.member.reduction.spoil()
+        else:
+            self._engine.register_comm_hook(CommHook(state, hook))
 
     @property
-    def process_group(self) -> Any:
-        if not self._is_multi_device():
+    def process_group(self) -> dist.ProcessGroup:
+        if (wrapper := self._external.active_wrapper()) is not None:
+            return wrapper.group
+        if not self._engine.has_ranks():
             raise AttributeError("process_group")
-        return self._driver.group()
+        return self._engine.process_group(self._live_model())
 
     @property
-    def join_process_group(self) -> Any:
+    def join_process_group(self) -> dist.ProcessGroup:
         return self.process_group
 
     @property
     def join_device(self) -> torch.device:
-        return device_of(self._driver.live_model()) or torch.device("cpu")
+        return device_of(self._live_model()) or torch.device("cpu")
 
     def join(
         self,
@@ -91,9 +92,9 @@ class WrapperInterface:
         enable: bool = True,
         throw_on_early_termination: bool = False,
     ) -> AbstractContextManager[Any]:
-        if not self._is_multi_device():
+        if self._external.active_wrapper() is None and not self._engine.has_ranks():
             return nullcontext()
-        model: Any = self._driver.live_model()
+        model: Any = self._live_model()
         return Join(
             [model],
             enable,
@@ -102,14 +103,10 @@ class WrapperInterface:
         )
 
     def join_hook(self, **settings: Any) -> JoinHook:
-        driver, model = self._driver, self._driver.live_model()
-        if self._is_multi_device():
-            if not driver.is_adopted():
-                driver.placement.before_joining(model)
-            driver.start()
-        if driver.stock is not None:
-            return driver.stock.ddp.join_hook(**settings)
-        return JoinHook() if driver.member is None else supervisor.shadow(driver.member, model, **settings)
+        owner = self._external.active_wrapper() or self._engine
+        return owner.join_hook(self._live_model(), **settings)
 
-    def _is_multi_device(self) -> bool:
-        return not self._driver.is_closed and (self._driver.is_adopted() or self._driver.has_ranks())
+    def _live_model(self) -> nn.Module:
+        model = self._model()
+        assert model is not None, "the engine outlived its model"
+        return model

@@ -2,118 +2,262 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import JoinHook
+from torch.nn.parallel import DistributedDataParallel
 
-from ..grad_sync.keywords import Settings
-from ..grad_sync.model_state import ModelState, Terms
-from ..grad_sync.process_state import supervisor
+from ..grad_sync.keywords import REPLACED_SEARCH, SyncSettings
+from ..grad_sync.model_state import ModelConfig, ModelState
+from ..grad_sync.no_sync import SYNC_FLAG, may_sync
+from ..grad_sync.process_state import PROCESS
+from ..reporting import Layout, Reporter, debug
+from ..stack import CallStack
 from ..torch_private import reducer as private
+from ..torch_private.frames import original_arguments
+from ..unsupported import Unsupported
 from ..utils.compiling import uncompiled
 from ..utils.trees import tensors_in
-from .rank_placement import Arguments, Placement, moved_to
-from .stock_ddp import is_shell, warn_unsupervised
-
-_ADOPTIONS: "weakref.WeakKeyDictionary[Any, Adoption]" = weakref.WeakKeyDictionary()
-
-
-def wraps(ddp: Any, model: nn.Module) -> bool:
-    return any(vars(module) is vars(model) for module in ddp.module.modules())
+from .base import Call, Engine, EngineContext
+from .rank_group import layout_of
+from .rank_placement import RankPlacement, move_output
+from .single_device import SingleDeviceEngine
+from .stock_ddp import is_shell, reason_for_stock, warn_unsupervised
 
 
-def adoption_of(ddp: Any) -> "Adoption | None":
-    return _ADOPTIONS.get(ddp)
+class ExternalDDPEngine(Engine):
+    """Runs the calls of a model that is inside somebody else's DDP wrapper.
 
+    It learns of the wrapper from `prepare(wrapper)`, or else in the middle of the wrapper's first call. From
+    then on, the wrapper's own forward does the work before and after each call: see `WrapperState`.
+    """
 
-class Adoption:
-    """The wrapper keeps its place, its flags and its `no_sync`. Its reducer makes way for a member."""
+    def __init__(
+        self,
+        model: nn.Module,
+        context: EngineContext,
+        *,
+        on_take_over: Callable[[], None],
+        on_unsupported: Callable[[Unsupported], None],
+    ) -> None:
+        """`on_take_over` has to stop any other exchange of this model's gradients."""
+        self._model = weakref.ref(model)
+        self._options, self._reporter = context.options, context.reporter
+        self._on_take_over, self._on_unsupported = on_take_over, on_unsupported
+        self._local = SingleDeviceEngine(context, is_rank=True)
+        self.wrapper: WrapperState | None = None
+        self._unrelated: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # around other models
+        self._layout: Layout | None = None
+        self._is_closed = False
 
-    def __init__(self, ddp: Any, terms: Terms, placement: Placement, hindrance: str | None) -> None:
-        self.ddp, self._reporter, self._placement = weakref.ref(ddp), terms.reporter, placement
-        self.group = ddp.process_group
-        self.member: ModelState | None = None
-        self._is_in_call = False
-        self._origin: torch.device | None = None
-        for other in list(_ADOPTIONS.values()):
-            if (wrapper := other.ddp()) is not None and (
-                wraps(ddp, wrapper.module) or wraps(wrapper, ddp.module)
-            ):
-                other.release()
-        supervisor.evict_from(ddp.module)
-        hindrance = hindrance or _hindrance_in(ddp)
-        _ADOPTIONS[ddp] = self
-        if hindrance is not None:
-            warn_unsupervised(terms.reporter, hindrance, "the DDP wrapper runs with its own flags.")
-            return
-        if ddp.device_ids and ddp.device.index != ddp.device_ids[0]:
-            ddp.device = torch.device(ddp.device_type, ddp.device_ids[0])
-        if ddp.device_ids:
-            placement.move(ddp.module, ddp.device)
-        settings = replace(Settings.from_wrapper(ddp), comm_hook=private.comm_hook_of(ddp))
-        may_sync = _both_flags(self.ddp, terms.may_sync)
-        terms = replace(terms, group=ddp.process_group, settings=settings, may_sync=may_sync)
-        self.member = supervisor.enlist(ddp.module, terms)
-        private.retire_reducer(ddp)
-        ddp.__class__ = _supervised_class(ddp.__class__)
+    def accepts(self, call: Call) -> bool:
+        return call.is_batched and (self.calling_wrapper() is not None or self.active_wrapper() is not None)
 
-    def is_left_as_it_is(self, ddp: Any) -> bool:
-        return self.member is None and _ADOPTIONS.get(ddp) is self
+    def run(self, call: Call) -> Any:
+        state = self._pre_forward(call)
+        output = self._local.run(call)
+        if state is not None:
+            _post_forward(state, output)
+        return output
+
+    @uncompiled
+    def _pre_forward(self, call: Call) -> ModelState | None:
+        """The model's state, if the call trains and does not come through the wrapper."""
+        inputs = call.args, call.kwargs
+        if self.follow_calling_wrapper(inputs, call.caller) or self.wrapper is None:
+            return None
+        state = self.wrapper.live_state()
+        return state if state is not None and PROCESS.pre_forward(state, inputs, is_forward=False) else None
+
+    def calling_wrapper(self) -> DistributedDataParallel | None:
+        """The wrapper around this model whose forward is running, if there is one."""
+        ddp = private.active_ddp()
+        if ddp is None or self._is_closed or ddp in self._unrelated:
+            return None
+        if (self.wrapper is not None and self.wrapper.ddp() is ddp) or _wraps(ddp, self._model()):
+            return ddp
+        self.ignore(ddp)
+        return None
+
+    def active_wrapper(self) -> "WrapperState | None":
+        """None also once the wrapper's group is destroyed, or another wrapper has taken its parameters."""
+        return self.wrapper if self.wrapper is not None and self.wrapper.is_active() else None
+
+    def follow_calling_wrapper(self, inputs: object, caller: CallStack) -> bool:
+        """Whether a wrapper is calling. One that is new is taken over in the middle of its call."""
+        ddp = self.calling_wrapper()
+        if ddp is not None:
+            is_new = ddp not in PROCESS.wrappers
+            wrapper = self.take_over(ddp)
+            if is_new:
+                wrapper.enter_running_call(ddp, inputs, caller)
+        return ddp is not None
+
+    def ignore(self, ddp: DistributedDataParallel) -> None:
+        self._unrelated.add(ddp)
+
+    def take_over(self, ddp: DistributedDataParallel) -> "WrapperState":
+        """Best called before `setup`, so that the wrapper and not the launcher says where the model is."""
+        if ddp in PROCESS.wrappers and PROCESS.wrappers[ddp] is self.wrapper:
+            return PROCESS.wrappers[ddp]
+        self._on_take_over()
+        self.release()
+        wrapper = self.wrapper = PROCESS.wrappers.get(ddp) or self._new_wrapper_state(ddp)
+        self._layout = layout_of(self._model() or ddp, ddp.process_group)
+        if ddp.find_unused_parameters and wrapper.live_state() is not None:
+            self._reporter.note(REPLACED_SEARCH)
+        return wrapper
+
+    def _new_wrapper_state(self, ddp: DistributedDataParallel) -> "WrapperState":
+        # Each parameter is exchanged once, so nested wrappers and prepared models give way to this wrapper.
+        for other, state in list(PROCESS.wrappers.items()):
+            if _wraps(ddp, other.module) or _wraps(other, ddp.module):
+                state.release()
+        PROCESS.close_owners_of(ddp.module)
+        reason = reason_for_stock(self._options) or _reason_to_leave(ddp)
+        wrapper = WrapperState(ddp, self._reporter, RankPlacement(self._options, self._reporter))
+        PROCESS.wrappers[ddp] = wrapper
+        if debug.is_on:
+            exchange = f"its own reducer, since {reason}" if reason else "ddpfix's own exchange"
+            debug.log(f"{self._reporter.model_name} is inside a DDP wrapper, which runs with {exchange}")
+        if reason is not None:
+            warn_unsupervised(self._reporter, reason, "the DDP wrapper runs with its own flags.")
+            return wrapper
+        model, ddp_ref = self._model, wrapper.ddp
+        config = ModelConfig(
+            ddp.process_group,
+            SyncSettings.from_wrapper(ddp),
+            self._reporter,
+            self._options.skip,
+            may_sync=lambda: getattr(ddp_ref(), SYNC_FLAG, True) and may_sync(model),
+            on_unsupported=self._on_unsupported,
+        )
+        wrapper.supervise(ddp, config)
+        return wrapper
 
     def release(self) -> None:
-        ddp = self.ddp()
-        if self.member is not None:
-            self.member.close()
-            self.member = None
-            if ddp is not None:
-                ddp.__class__ = type(ddp).__base__
-                private.revive_reducer(ddp)
-        if ddp is not None and _ADOPTIONS.get(ddp) is self:
-            del _ADOPTIONS[ddp]
+        if self.wrapper is not None:
+            self.wrapper.release()
+        self.wrapper = None
 
-    def join_call(self, ddp: Any, arguments: Arguments) -> None:
-        """The call in which the wrapper was met. It has moved the batch already."""
-        if ddp.device_ids and self.member is not None:
-            places = [tensor.device for tensor in tensors_in(private.original_arguments(ddp))]
-            self._origin = self._placement.foreign_gpu(places, ddp.device)
-        self._open_call(arguments)
+    def teardown(self) -> None:
+        self._is_closed = True
+        self.release()
 
-    def _open_call(self, arguments: Arguments) -> None:
-        self._is_in_call = self.member is not None and self.member.open_call(arguments, is_forward=True)
+    def is_multi_device(self) -> bool:
+        return self._layout is not None
 
-    @uncompiled
-    def before_forward(self, ddp: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        self._origin = None
+    def describe(self) -> Layout | None:
+        return None if self.wrapper is None else self._layout
+
+
+class WrapperState:
+    """One DDP wrapper that ddpfix has met. The engines of all prepared models inside it share this object.
+
+    Under supervision the wrapper keeps its place, its flags and its `no_sync`. Its reducer is turned off, and
+    it gets a subclass whose pre-forward and post-forward are the methods here. `release` undoes both.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, reporter: Reporter, placement: RankPlacement) -> None:
+        self.ddp = weakref.ref(ddp)
+        self.group: dist.ProcessGroup = ddp.process_group
+        self._reporter, self._placement = reporter, placement
+        self._state: ModelState | None = None  # None while the wrapper's own reducer runs
+        # Of the wrapper's running call:
+        self._trains = False
+        self._output_device: torch.device | None = None
+
+    def supervise(self, ddp: DistributedDataParallel, config: ModelConfig) -> None:
         if ddp.device_ids:
-            places = [tensor.device for tensor in tensors_in((args, kwargs))]
-            self._origin = self._placement.foreign_gpu(places, ddp.device)
-            if any(place != ddp.device for place in places):
+            # DDP takes `device` from the parameters, which may be on another rank's GPU.
+            if ddp.device.index != ddp.device_ids[0]:
+                ddp.device = torch.device(ddp.device_type, ddp.device_ids[0])
+            self._placement.move(ddp.module, ddp.device)
+        self._state = PROCESS.register(ddp.module, config)
+        private.disable_reducer(ddp)
+        ddp.__class__ = _supervised_class(ddp.__class__)
+
+    def release(self) -> None:
+        """Give the wrapper its own reducer back, and forget it."""
+        self._stop_supervising()
+        ddp = self.ddp()
+        if ddp is not None and PROCESS.wrappers.get(ddp) is self:
+            del PROCESS.wrappers[ddp]
+
+    def _stop_supervising(self) -> None:
+        state, self._state, ddp = self._state, None, self.ddp()
+        if state is not None:
+            state.close()
+            if ddp is not None:
+                ddp.__class__ = type(ddp).__bases__[0]
+                private.rebuild_reducer(ddp)
+
+    def live_state(self) -> ModelState | None:
+        return self._state if self._state is not None and self._state.is_alive() else None
+
+    def is_active(self) -> bool:
+        """Whether the gradients are exchanged for this wrapper, by ddpfix or by its own reducer."""
+        if self._state is not None:
+            return self._state.is_alive()  # also if the wrapper is freed, which ranks do at different times
+        ddp = self.ddp()
+        return ddp is not None and PROCESS.wrappers.get(ddp) is self
+
+    def pre_forward(
+        self, ddp: DistributedDataParallel, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self._output_device = None
+        if ddp.device_ids:
+            devices = [tensor.device for tensor in tensors_in((args, kwargs))]
+            self._output_device = self._placement.other_ranks_gpu(devices, ddp.device)
+            if any(device != ddp.device for device in devices):
                 moved_args, moved_kwargs = ddp.to_kwargs(args, kwargs, ddp.device_ids[0])
                 args, kwargs = moved_args[0], moved_kwargs[0]
-        self._open_call((args, kwargs))
+        self._begin_call((args, kwargs))
         return args, kwargs
 
-    @uncompiled
-    def after_forward(self, result: Any) -> Any:
-        if self._is_in_call and self.member is not None:
-            self.member.close_call(result)
-        return moved_to(self._origin, result)
+    def enter_running_call(self, ddp: DistributedDataParallel, inputs: object, caller: CallStack) -> None:
+        """In place of `pre_forward`, in the wrapper's first call. It has moved the inputs itself."""
+        if ddp.device_ids and self._state is not None:
+            devices = [tensor.device for tensor in tensors_in(original_arguments(caller, ddp))]
+            self._output_device = self._placement.other_ranks_gpu(devices, ddp.device)
+        self._begin_call(inputs)
 
-    def use_comm_hook(self, ddp: Any) -> None:
+    def _begin_call(self, inputs: object) -> None:
+        self._trains = self._state is not None and PROCESS.pre_forward(self._state, inputs, is_forward=True)
+
+    def post_forward(self, output: Any) -> Any:
+        if self._trains and self._state is not None:
+            PROCESS.post_forward(self._state, output)
+        return output if self._output_device is None else move_output(output, self._output_device)
+
+    def join_hook(self, joinable: nn.Module, **settings: Any) -> JoinHook:
+        state = self.live_state()
+        return JoinHook() if state is None else PROCESS.join_hook(state, joinable, **settings)
+
+    def follow_comm_hook(self, ddp: DistributedDataParallel) -> None:
+        """After the script has registered one on the wrapper."""
         hook = private.comm_hook_of(ddp)
-        if hook is not None and private.steps_an_optimizer(hook[1]):
-            self.release()
-            _ADOPTIONS[ddp] = self
+        if hook is not None and private.steps_an_optimizer(hook.function):
+            self._stop_supervising()
             warn_unsupervised(self._reporter, "an optimizer runs in backward", "the wrapper runs as it did.")
-        elif self.member is not None:
-            self.member.terms.settings.comm_hook = hook
-            self.member.reduction.spoil()
+        elif self._state is not None:
+            self._state.reduction.set_comm_hook(hook)
 
 
-def _hindrance_in(ddp: Any) -> str | None:
+_post_forward = uncompiled(PROCESS.post_forward)
+
+
+def _wraps(ddp: DistributedDataParallel, model: nn.Module | None) -> bool:
+    # By the attributes, since `model.module` is another object that shares them.
+    return model is not None and any(vars(module) is vars(model) for module in ddp.module.modules())
+
+
+def _reason_to_leave(ddp: DistributedDataParallel) -> str | None:
+    """Why this wrapper has to keep its own reducer, if it has to."""
     if is_shell(ddp.module):
         return "the prepared model around this one is unsupervised"
     if private.is_joining(ddp):
@@ -122,36 +266,32 @@ def _hindrance_in(ddp: Any) -> str | None:
     return feature and f"the wrapper uses {feature}"
 
 
-def _both_flags(wrapper: Callable[[], Any], model_may_sync: Callable[[], bool]) -> Callable[[], bool]:
-    return lambda: getattr(wrapper(), "require_backward_grad_sync", True) and model_may_sync()
-
-
 @cache
 def _supervised_class(plain: Any) -> type:
-    def before_forward(self: Any, /, *args: Any, **kwargs: Any) -> Arguments:
-        return _ADOPTIONS[self].before_forward(self, args, kwargs)
+    """A subclass of the wrapper's class, under the same name, that hands over to its `WrapperState`."""
 
-    def after_forward(self: Any, result: Any) -> Any:
-        return _ADOPTIONS[self].after_forward(result)
+    def pre_forward(self: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        return PROCESS.wrappers[self].pre_forward(self, args, kwargs)
 
-    def join_hook(self: Any, **settings: Any) -> Any:
-        member = _ADOPTIONS[self].member
-        assert member is not None
-        return supervisor.shadow(member, self, **settings)
+    def post_forward(self: DistributedDataParallel, output: Any) -> Any:
+        return PROCESS.wrappers[self].post_forward(output)
 
-    def register_comm_hook(self: Any, state: object, hook: Any) -> None:
+    def join_hook(self: DistributedDataParallel, **settings: Any) -> JoinHook:
+        return PROCESS.wrappers[self].join_hook(self, **settings)
+
+    def register_comm_hook(self: DistributedDataParallel, state: object, hook: Callable[..., Any]) -> None:
         plain.register_comm_hook(self, state, hook)
-        _ADOPTIONS[self].use_comm_hook(self)
+        PROCESS.wrappers[self].follow_comm_hook(self)
 
-    def reduce(self: Any, protocol: int) -> Any:
+    def reduce_as_plain(self: DistributedDataParallel, protocol: int) -> Any:
         return object.__new__, (plain,), self.__getstate__()
 
     methods = {
-        private.PRE_FORWARD: uncompiled(before_forward),
-        private.POST_FORWARD: uncompiled(after_forward),
+        private.PRE_FORWARD: uncompiled(pre_forward),
+        private.POST_FORWARD: uncompiled(post_forward),
         "join_hook": join_hook,
         "register_comm_hook": register_comm_hook,
-        "__reduce_ex__": reduce,
+        "__reduce_ex__": reduce_as_plain,
         "__module__": plain.__module__,
         "__qualname__": plain.__qualname__,
     }

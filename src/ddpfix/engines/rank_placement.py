@@ -12,23 +12,27 @@ from ..comm import launcher
 from ..grad_sync.rules import BATCH_ON_OTHER_GPU, IDLE_GPUS, MODEL_ON_OTHER_GPU
 from ..options import Options
 from ..reporting import Reporter, calling_line
-from ..utils.devices import device_of, move_model
+from ..utils.devices import device_of, move_inputs, move_model
 from ..utils.trees import map_tensors, tensors_in
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def moved_to(device: torch.device | None, value: Any) -> Any:
-    return value if device is None else map_tensors(lambda tensor: tensor.to(device), value)
+from .base import Call
 
 
-class Placement:
+def move_output(output: Any, device: torch.device) -> Any:
+    return map_tensors(lambda tensor: tensor.to(device), output)
+
+
+class RankPlacement:
+    """Chooses this rank's GPU and moves things there. It keeps no state, since the script may move them too.
+
+    The GPU is the one from `device_ids`, else the one that the script made current, else `LOCAL_RANK`.
+    """
+
     def __init__(self, options: Options, reporter: Reporter) -> None:
         self._options = options
         self._reporter = reporter
 
-    def settle(self, model: nn.Module, undo: ExitStack) -> None:
-        """At `prepare`. A model on the CPU waits for its inputs, unless the user asked for GPUs."""
+    def at_prepare(self, model: nn.Module, undo: ExitStack) -> None:
+        """A model on the CPU waits for its inputs, unless the user asked for GPUs."""
         device = device_of(model)
         gpu = self._own_gpu(device)
         if gpu is None:
@@ -40,7 +44,7 @@ class Placement:
             self.move(model, gpu)
 
     def before_joining(self, model: nn.Module) -> None:
-        """A rank with no batch at all has no inputs to follow."""
+        """Under `Join` a rank may have no batch at all, so the model cannot wait for inputs to follow."""
         device = device_of(model)
         gpu = self._own_gpu(device)
         if (
@@ -54,43 +58,42 @@ class Placement:
                 self._make_current(gpu)
                 self.move(model, gpu)
 
-    def would_move(self, model: nn.Module, arguments: Arguments) -> bool:
-        """Whether `bring_together` has anything to do."""
+    def would_move(self, model: nn.Module, inputs: object) -> bool:
+        """Whether the model or an input is on a GPU, and not all of them are on this rank's."""
         device = device_of(model)
         if device is None or not torch.cuda.is_available():
             return False
-        places = {device, *(tensor.device for tensor in tensors_in(arguments))}
-        return any(place.type == "cuda" for place in places) and places != {self._own_gpu(device)}
+        devices = {device, *(tensor.device for tensor in tensors_in(inputs))}
+        return any(each.type == "cuda" for each in devices) and devices != {self._own_gpu(device)}
 
-    def follow_inputs(self, model: nn.Module, arguments: Arguments) -> torch.device | None:
-        """If the model or an argument is on any GPU, put the model on this rank's, and return that."""
+    def follow_inputs(self, model: nn.Module, inputs: object) -> torch.device | None:
+        """If the model or an input is on any GPU, put the model on this rank's, and return that."""
         device = device_of(model)
         if device is None or not torch.cuda.is_available():
             return None
-        needs_gpu = device.type == "cuda" or any(tensor.is_cuda for tensor in tensors_in(arguments))
+        needs_gpu = device.type == "cuda" or any(tensor.is_cuda for tensor in tensors_in(inputs))
         gpu = self._own_gpu(device) if needs_gpu else None
         if gpu is not None and device != gpu:
             self._make_current(gpu)
             self.move(model, gpu)
         return gpu
 
-    def bring_together(self, model: nn.Module, arguments: Arguments) -> tuple[Arguments, torch.device | None]:
-        """The arguments for a call, and the device that its result goes back to."""
-        gpu = self.follow_inputs(model, arguments)
+    def move_call(self, call: Call) -> torch.device | None:
+        """Put the call's model and inputs on this rank's GPU. Returns the device for its output, if any."""
+        inputs = call.args, call.kwargs
+        gpu = self.follow_inputs(call.model, inputs)
         if gpu is None:
-            return arguments, None
-        places = [tensor.device for tensor in tensors_in(arguments)]
-        on_gpus = [place for place in places if place.type == "cuda"]
-        origin = self.foreign_gpu(on_gpus, gpu)
-        if origin is not None:
-            arguments = map_tensors(lambda tensor: tensor.to(gpu) if tensor.is_cuda else tensor, arguments)
-        elif places and not on_gpus:
-            arguments = moved_to(gpu, arguments)
-        output = self._options.ddp_kwargs.get("output_device")
-        return arguments, origin if output is None else torch.device(output)
+            return None
+        devices = [tensor.device for tensor in tensors_in(inputs)]
+        origin = self.other_ranks_gpu(devices, gpu)
+        if origin is not None or (devices and gpu not in devices):
+            call.args, call.kwargs = move_inputs(inputs, gpu)
+        output_device = self._options.ddp_kwargs.get("output_device")
+        return origin if output_device is None else torch.device(output_device)
 
-    def foreign_gpu(self, places: list[torch.device], gpu: torch.device) -> torch.device | None:
-        origin = next((place for place in places if place.type == "cuda" and place != gpu), None)
+    def other_ranks_gpu(self, devices: list[torch.device], gpu: torch.device) -> torch.device | None:
+        """The first of a batch's devices that is a GPU other than this rank's. Finding one is reported."""
+        origin = next((each for each in devices if each.type == "cuda" and each != gpu), None)
         if origin is not None:
             action = (
                 f"the batch is copied from {origin} to {gpu}, and the result back to where the labels are."
@@ -104,7 +107,7 @@ class Placement:
         if device is not None and device.type == "cuda" and device != gpu:
             self._reporter.add(MODEL_ON_OTHER_GPU.finding(action=f"moved from {device} to {gpu}."))
 
-    def notice_idle_gpus(self, device: torch.device) -> None:
+    def warn_of_idle_gpus(self, device: torch.device) -> None:
         if device.type == "cpu" and torch.cuda.is_available() and IDLE_GPUS.name not in self._options.skip:
             self._reporter.add(IDLE_GPUS.finding(action="the model was left on the CPU."))
 
@@ -118,7 +121,7 @@ class Placement:
         position = rank if local_rank is None else local_rank
         if self._options.device_ids:
             return self._options.device_ids[(position or 0) % len(self._options.device_ids)]
-        if _current_index():  # nobody gets another GPU than the first by accident
+        if _current_index():  # the default is 0, so the script has called set_device
             return _current_index()
         if local_rank is None and device is not None and device.type == "cuda" and device.index:
             return device.index

@@ -1,53 +1,59 @@
-"""Knows when the outermost backward pass ends, and whether it ever will."""
+"""Calls back when the outermost backward pass ends, and tells whether that pass has raised instead."""
 
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+
+from torch.utils.hooks import RemovableHandle
 
 from ..torch_private import reducer as private
 from ..utils.compiling import uncompiled
 
 
-class Backward:
-    """Made from a hook, which may be running in a nested pass (a reentrant checkpoint)."""
+class BackwardPass:
+    """One outermost backward pass. It is made in a hook, which may be running in a nested pass.
+
+    A reentrant checkpoint runs a backward pass of its own inside a node of the enclosing one, and a final
+    callback can only be queued on the pass that is running. So when a nested pass ends, hooks on the nodes
+    that come next queue the callback again, this time on the enclosing pass.
+    """
 
     def __init__(self, on_end: Callable[[], None]) -> None:
         self._on_end = on_end
-        self._hops: list[Any] = []
+        self._requeue_hooks: list[RemovableHandle] = []  # only between a nested pass and those nodes
         self._queue()
 
-    def goes_on(self) -> bool:
+    def is_running(self) -> bool:
         """False if the pass raised."""
-        if not self._hops:
+        if not self._requeue_hooks:
             return self._queued() is not None
         if not private.is_in_backward():
-            self._drop_hops()
+            self._remove_requeue_hooks()
             return False
-        self._hop()
+        self._requeue()
         return True
 
     def _queue(self) -> None:
         # The autograd engine holds the only reference, and drops it uncalled when the pass raises.
-        callback = partial(self._task_ended)
+        callback = partial(self._final_callback)
         self._queued = weakref.ref(callback)
-        private.when_task_ends(callback)
+        private.queue_final_callback(callback)
 
     @uncompiled
-    def _task_ended(self) -> None:
-        # A callback can only be queued on the running pass. The enclosing one resumes at these nodes.
+    def _final_callback(self) -> None:
         node = private.running_node()
-        following = [] if node is None else [after for after, _ in node.next_functions if after is not None]
-        self._hops = [after.register_prehook(self._hop) for after in following]
-        if not following:
+        for following, _ in () if node is None else node.next_functions:
+            if following is not None:
+                self._requeue_hooks.append(following.register_prehook(self._requeue))
+        if not self._requeue_hooks:
             self._on_end()
 
-    def _hop(self, gradients: object = None) -> None:
-        if self._hops:
-            self._drop_hops()
+    def _requeue(self, gradients: object = None) -> None:
+        if self._requeue_hooks:
+            self._remove_requeue_hooks()
             self._queue()
 
-    def _drop_hops(self) -> None:
-        for handle in self._hops:
+    def _remove_requeue_hooks(self) -> None:
+        for handle in self._requeue_hooks:
             handle.remove()
-        self._hops = []
+        self._requeue_hooks = []

@@ -1,178 +1,230 @@
-"""One layout of torch's reducer, which sends a bucket only when it is told to."""
+"""One layout of gradients in buckets, on torch's reducer. The caller says when each is launched."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from ..reporting import debug
 from ..torch_private.reducer import Reducer, bucket_layout, copy_each
-from .keywords import Settings
+from .keywords import SyncSettings
 
 
 def make_buckets(
-    parameters: Sequence[torch.Tensor], order: Sequence[int], group: Any, settings: Settings
+    parameters: Sequence[torch.Tensor],
+    order: Sequence[int],
+    group: dist.ProcessGroup,
+    settings: SyncSettings,
+    label: Callable[[], str],
 ) -> "Buckets":
-    """Local. All ranks must give the same `order`: indices of parameters, as their gradients arrive."""
+    """Not a collective, but all ranks must give the same `order`: indices of parameters, earliest first."""
     layout = sorted(bucket_layout([parameters[index] for index in order], settings.bucket_bytes), key=max)
     contents = [[order[position] for position in positions] for positions in layout]
-    # A comm hook reads each parameter's shape, and views are the reducer's own.
-    kind = _LooseBuckets if settings.comm_hook is not None or settings.as_views else _PackedBuckets
-    return kind(parameters, contents, group, settings)
+    # A comm hook reads each parameter's shape, and only a reducer that holds the parameters makes views.
+    kind = _ParameterBuckets if settings.comm_hook is not None or settings.as_views else _FlatBuckets
+    return kind(parameters, contents, group, settings, label)
 
 
-class Buckets:
+class Buckets(ABC):
+    """Buckets that are launched in order, each once in a step.
+
+    All but the last are early buckets, which may be launched while backward runs. Launching the last makes
+    the reducer wait for all of them, so only `finish` does that. See [Note: Order of collectives].
+    """
+
     _reducer: Reducer
 
-    def __init__(self, parameters: Sequence[torch.Tensor], contents: list[list[int]]) -> None:
-        self.contents = contents
+    def __init__(
+        self, parameters: Sequence[torch.Tensor], contents: list[list[int]], label: Callable[[], str]
+    ) -> None:
+        self.contents = contents  # for each bucket, the indices of its parameters
         self.order = [index for bucket in contents for index in bucket]
         self.planned = frozenset(self.order)
-        self.sent = 0
-        self.consumed: set[int] = set()  # with views: gradients that now live in a bucket only
-        self._members = [[parameters[index] for index in bucket] for bucket in contents]
+        self.launched = 0  # how many, in this step
+        self.consumed: set[int] = set()  # with views: parameters whose gradient is now in a bucket only
+        self._parameters = [[parameters[index] for index in bucket] for bucket in contents]
+        self._label = label
 
     @property
-    def can_send_early(self) -> bool:
-        """The last bucket is kept for `finish`: feeding it makes the reducer wait for all of them."""
-        return self.sent < len(self.contents) - 1
+    def has_early_left(self) -> bool:
+        return self.launched < len(self.contents) - 1
 
-    def send_next(self) -> None:
-        if not self.sent:
+    def describe(self, bucket: int) -> str:
+        """For the debug log."""
+        parameters = self._parameters[bucket]
+        return (
+            f"bucket {bucket + 1} of {len(self.contents)} ({sum(each.numel() for each in parameters)} "
+            f"{parameters[0].dtype} values on {parameters[0].device})"
+        )
+
+    def launch_next(self) -> None:
+        if debug.is_on:
+            wait = "" if self.has_early_left else ", then wait for all buckets"
+            debug.log(f"all-reduce: {self._label()}, {self.describe(self.launched)}{wait}")
+        if not self.launched:
             self._reducer.begin()
         with torch.no_grad():
-            self._feed(self.sent)
-        self.sent += 1
+            self._launch(self.launched)
+        self.launched += 1
 
-    def send_early_ones(self) -> None:
-        while self.can_send_early:
-            self.send_next()
+    def launch_early(self) -> None:
+        """Launch every early bucket that is left, with the gradients that exist now."""
+        while self.has_early_left:
+            self.launch_next()
+
+    def launch_early_as_zeros(self) -> None:
+        """Only to match the all-reduces of other ranks. These buckets cannot be used afterwards."""
+        if debug.is_on:
+            for bucket in range(self.launched, len(self.contents) - 1):
+                debug.log(f"all-reduce: {self._label()}, zeros in place of {self.describe(bucket)}")
+        self._reducer.all_reduce_zeros(slice(self.launched, -1))
 
     def finish(self, unwanted: Collection[int]) -> None:
-        """Send the rest, and write the averages to `.grad`. Those in `unwanted` may get one or not."""
-        self.send_early_ones()
-        _in_own_backward(self.send_next)
-        self.sent, self.consumed = 0, set()
+        """Launch the rest, wait, and write each average to `.grad`. It may skip those in `unwanted`."""
+        self.launch_early()
+        # The reducer waits when the running backward pass ends, so give it a pass that ends at once.
+        with torch.inference_mode(False):
+            seed = torch.zeros((), device="cpu", requires_grad=True)
+            seed.register_hook(lambda _: self.launch_next())
+            seed.backward()
+        self.launched, self.consumed = 0, set()
+        self._write_back(unwanted)
 
-    def pad(self) -> None:
-        """Answer the buckets that other ranks have sent. This layout is of no use afterwards."""
-        self._reducer.send_zeros(slice(self.sent, -1))
+    @abstractmethod
+    def _launch(self, bucket: int) -> None:
+        """Give the reducer this bucket's gradients, with zeros for those that are None."""
 
-    def _feed(self, bucket: int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _write_back(self, unwanted: Collection[int]) -> None:
+        """After the reducer has finished."""
 
 
-class _LooseBuckets(Buckets):
-    """The reducer holds the parameters themselves, as in stock DDP."""
+class _ParameterBuckets(Buckets):
+    """The reducer holds the parameters themselves and writes their gradients, as in stock DDP."""
 
     def __init__(
-        self, parameters: Sequence[torch.Tensor], contents: list[list[int]], group: Any, settings: Settings
+        self,
+        parameters: Sequence[torch.Tensor],
+        contents: list[list[int]],
+        group: dist.ProcessGroup,
+        settings: SyncSettings,
+        label: Callable[[], str],
     ) -> None:
-        super().__init__(parameters, contents)
+        super().__init__(parameters, contents, label)
         self._as_views = settings.as_views
-        slots = iter(range(len(self.order)))
-        self._slots = [[next(slots) for _ in bucket] for bucket in contents]
+        positions = iter(range(len(self.order)))
+        self._positions = [[next(positions) for _ in bucket] for bucket in contents]  # the reducer's indices
         held = [parameters[index] for index in self.order]
         _densify(held)
+        # The reducer refuses a frozen parameter, but one that is frozen only here needs its place too.
         frozen = [parameter for parameter in held if not parameter.requires_grad]
         try:
             for parameter in frozen:
                 parameter.requires_grad = True
             self._reducer = Reducer(
-                held, self._slots, group, as_views=settings.as_views, comm_hook=settings.comm_hook
+                held, self._positions, group, as_views=settings.as_views, comm_hook=settings.comm_hook
             )
         finally:
             for parameter in frozen:
                 parameter.requires_grad = False
-        self._hide_views()
+        self._detach_views()
 
-    def finish(self, unwanted: Collection[int]) -> None:
-        super().finish(unwanted)
-        self._hide_views()
-
-    def _hide_views(self) -> None:
-        """A cast sets `grad.data`. On the reducer's own view, that would cut it off from its bucket."""
-        for members in self._members if self._as_views else ():
-            for parameter in members:
-                if parameter.grad is not None:
-                    parameter.grad = parameter.grad.detach()
-
-    def _feed(self, bucket: int) -> None:
-        _densify(self._members[bucket])
-        deque(map(self._reducer.feed, self._slots[bucket]), maxlen=0)
-        if self._as_views and self.can_send_early:  # a late gradient must not be added to a bucket in flight
-            for index, parameter in zip(self.contents[bucket], self._members[bucket], strict=True):
+    def _launch(self, bucket: int) -> None:
+        _densify(self._parameters[bucket])
+        deque(map(self._reducer.mark_ready, self._positions[bucket]), maxlen=0)
+        if self._as_views and self.has_early_left:  # a late gradient must not be added to a bucket in flight
+            for index, parameter in zip(self.contents[bucket], self._parameters[bucket], strict=True):
                 if parameter.grad is not None:
                     self.consumed.add(index)
                     parameter.grad = None
 
+    def _write_back(self, unwanted: Collection[int]) -> None:
+        self._detach_views()
 
-class _PackedBuckets(Buckets):
-    """The reducer holds one flat stand-in to a bucket, so its cost does not grow with the tensors.
+    def _detach_views(self) -> None:
+        """A cast sets `grad.data`. On the reducer's own view, that would cut it off from its bucket."""
+        for parameters in self._parameters if self._as_views else ():
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    parameter.grad = parameter.grad.detach()
+
+
+class _FlatBuckets(Buckets):
+    """The reducer holds one flat parameter for each bucket, so its cost does not grow with the tensors.
 
     Gradients are copied in and out in batches. They stay the tensors that autograd made.
     """
 
     def __init__(
-        self, parameters: Sequence[torch.Tensor], contents: list[list[int]], group: Any, settings: Settings
+        self,
+        parameters: Sequence[torch.Tensor],
+        contents: list[list[int]],
+        group: dist.ProcessGroup,
+        settings: SyncSettings,
+        label: Callable[[], str],
     ) -> None:
-        super().__init__(parameters, contents)
-        self._stand_ins: list[Any] = [_stand_in(members) for members in self._members]
-        self._reducer = Reducer(
-            self._stand_ins, [[each] for each in range(len(contents))], group, as_views=True
-        )
-        self._places = [
-            _places(stand_in.grad, members)
-            for stand_in, members in zip(self._stand_ins, self._members, strict=True)
+        super().__init__(parameters, contents, label)
+        self._flat: list[Any] = [_flat_parameter(bucket) for bucket in self._parameters]
+        self._reducer = Reducer(self._flat, [[each] for each in range(len(contents))], group, as_views=True)
+        self._views = [
+            _views_of(flat.grad, bucket) for flat, bucket in zip(self._flat, self._parameters, strict=True)
         ]
 
-    def _feed(self, bucket: int) -> None:
-        members, places = self._members[bucket], self._places[bucket]
+    def _launch(self, bucket: int) -> None:
+        parameters, views = self._parameters[bucket], self._views[bucket]
         try:
-            copy_each(places, [parameter.grad for parameter in members])
-        except (TypeError, RuntimeError):  # a search for None and for sparse would slow every step
-            _densify(members)
-            self._stand_ins[bucket].grad.zero_()
-            gradients, places = _with_gradients(members, places)
-            copy_each(places, gradients)
-        self._reducer.feed(bucket)
+            copy_each(views, [parameter.grad for parameter in parameters])
+        except (
+            TypeError,
+            RuntimeError,
+        ):  # a gradient is None or sparse. Looking first would slow every step.
+            _densify(parameters)
+            self._flat[bucket].grad.zero_()
+            gradients, views = _with_gradients(parameters, views)
+            copy_each(views, gradients)
+        self._reducer.mark_ready(bucket)
 
-    def finish(self, unwanted: Collection[int]) -> None:
-        super().finish(unwanted)
-        for indices, members, places in zip(self.contents, self._members, self._places, strict=True):
+    def _write_back(self, unwanted: Collection[int]) -> None:
+        for indices, parameters, views in zip(self.contents, self._parameters, self._views, strict=True):
             try:
-                copy_each([parameter.grad for parameter in members], places)
-            except TypeError:
-                for index, parameter in zip(indices, members, strict=True):
+                copy_each([parameter.grad for parameter in parameters], views)
+            except TypeError:  # a gradient is None on this rank
+                for index, parameter in zip(indices, parameters, strict=True):
                     if parameter.grad is None and index not in unwanted:
                         parameter.grad = torch.empty_like(parameter)
-                copy_each(*_with_gradients(members, places))
+                copy_each(*_with_gradients(parameters, views))
 
 
-def _with_gradients(members: list[torch.Tensor], places: list[torch.Tensor]) -> tuple[list[Any], list[Any]]:
-    kept = [position for position, parameter in enumerate(members) if parameter.grad is not None]
-    return [members[position].grad for position in kept], [places[position] for position in kept]
+def _with_gradients(
+    parameters: list[torch.Tensor], views: list[torch.Tensor]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The gradients that exist, and their views of the bucket."""
+    pairs = [(each.grad, view) for each, view in zip(parameters, views, strict=True) if each.grad is not None]
+    return [gradient for gradient, _ in pairs], [view for _, view in pairs]
 
 
-def _stand_in(members: Sequence[torch.Tensor]) -> torch.Tensor:
-    """One value, expanded to the bucket's length. The reducer swaps its gradient for the bucket itself."""
-    value = members[0].new_zeros(1)
-    size = sum(member.numel() for member in members)
+def _flat_parameter(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One value expanded to a bucket's length. The reducer replaces its `.grad` with the bucket itself."""
+    value = parameters[0].new_zeros(1)
+    size = sum(parameter.numel() for parameter in parameters)
     if value.is_complex():  # older reducers send only real numbers
         value, size = value.real.clone(), 2 * size
-    stand_in = value.expand(size).detach().requires_grad_()
-    stand_in.grad = stand_in.detach()
-    return stand_in
+    flat = value.expand(size).detach().requires_grad_()
+    flat.grad = flat.detach()
+    return flat
 
 
-def _places(flat: Any, members: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _views_of(bucket: torch.Tensor, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Each gradient's part of a bucket, laid out like its parameter so that batched copies stay fast."""
-    if members[0].is_complex():
-        flat = torch.view_as_complex(flat.view(-1, 2))
-    parts = flat.split([member.numel() for member in members])
+    if parameters[0].is_complex():
+        bucket = torch.view_as_complex(bucket.view(-1, 2))
+    parts = bucket.split([parameter.numel() for parameter in parameters])
     return [
-        part.as_strided(member.shape, _dense_strides(member))
-        for part, member in zip(parts, members, strict=True)
+        part.as_strided(parameter.shape, _dense_strides(parameter))
+        for part, parameter in zip(parts, parameters, strict=True)
     ]
 
 
@@ -184,11 +236,3 @@ def _densify(parameters: Sequence[torch.Tensor]) -> None:
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()
-
-
-def _in_own_backward(action: Callable[[], None]) -> None:
-    """The reducer finishes when the running backward pass does, so give it one that ends at once."""
-    with torch.inference_mode(False):
-        seed = torch.zeros((), device="cpu", requires_grad=True)
-        seed.register_hook(lambda _: action())
-        seed.backward()

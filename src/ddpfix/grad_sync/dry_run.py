@@ -1,6 +1,5 @@
 """What one process can learn from an example, with no group: the same evidence as in training."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,11 +9,12 @@ from torch import nn
 from ..reporting import Reporter
 from ..torch_private import reducer as private
 from ..utils.trees import tensors_in
-from .backward import Backward
+from .backward import BackwardPass
 from .evidence import Evidence
 from .param_table import ParamTable
+from .process_state import PROCESS
 from .ready_tracker import ReadyTracker
-from .usage import Observer
+from .usage import UsageTracker
 
 
 def dry_run(model: nn.Module, run_example: Callable[[], Any], reporter: Reporter) -> None:
@@ -40,21 +40,24 @@ def dry_run(model: nn.Module, run_example: Callable[[], Any], reporter: Reporter
 
 
 class _DryRun:
+    """Follows an example's calls and gradients as `ModelState` does in training, and exchanges nothing."""
+
     def __init__(self, model: nn.Module) -> None:
         self.evidence = Evidence()
         self.passes = 0
         self.saw_nested_pass = False
         self._params = ParamTable(model)
-        self._observer = Observer(self._params)
-        self._backward: Backward | None = None
-        self._ready = ReadyTracker(self._gradient_came)
-        self._ready.listen_to(self._params.parameters)
+        self._usage = UsageTracker(self._params, PROCESS.watcher)
+        self._backward: BackwardPass | None = None
+        self._ready = ReadyTracker(self._on_gradient_ready)
+        self._ready.track(self._params.parameters)
         self._hooks = [
-            model.register_forward_pre_hook(self._call_began),
-            model.register_forward_hook(self._call_ended),
+            model.register_forward_pre_hook(self._pre_forward),
+            model.register_forward_hook(self._post_forward),
         ]
 
     def run(self, run_example: Callable[[], Any]) -> None:
+        """Unless the example runs backward itself, run it from the loss, or else from every output."""
         passes = self.passes
         result = run_example()
         if self.passes == passes:
@@ -64,35 +67,36 @@ class _DryRun:
             torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
 
     def close(self) -> None:
-        self._observer.stop_watching()
-        self._ready.listen_to([])
+        self._usage.stop_watching()
+        self._ready.track([])
         for hook in self._hooks:
             hook.remove()
 
-    def _call_began(self, model: nn.Module, args: object) -> None:
+    def _pre_forward(self, model: nn.Module, args: object) -> None:
         if torch.is_grad_enabled() and not private.is_in_backward():
-            self._observer.call_began(model, is_forward=True, study=True)
+            self._usage.pre_forward(model, is_forward=True, is_check_step=True)
 
-    def _call_ended(self, model: nn.Module, args: object, result: object) -> None:
+    def _post_forward(self, model: nn.Module, args: object, result: object) -> None:
         if torch.is_grad_enabled() and not private.is_in_backward():
-            self._observer.call_ended(result, study=True)
+            self._usage.post_forward(result, is_check_step=True)
             for output in tensors_in(result):
                 if output.grad_fn is not None:
-                    output.grad_fn.register_prehook(self._output_reached)
+                    output.grad_fn.register_prehook(self._on_output_gradient)
 
-    def _output_reached(self, gradients: object) -> None:
-        self._observer.passed_through_output |= private.is_full_backward()
+    def _on_output_gradient(self, gradients: object) -> None:
+        if private.is_full_backward():
+            self._usage.record_output_gradient()
 
-    def _gradient_came(self) -> None:
+    def _on_gradient_ready(self) -> None:
         if self._backward is None:
-            self._observer.stop_watching()
-            self._backward = Backward(self._backward_ended)
+            self._usage.stop_watching()
+            self._backward = BackwardPass(self._post_backward)
 
-    def _backward_ended(self) -> None:
-        usage = self._observer.usage(Counter(self._ready.log), self._ready.nested(), study=True)
+    def _post_backward(self) -> None:
+        usage = self._usage.usage(self._ready, is_check_step=True)
         self.passes += 1
         self.saw_nested_pass |= bool(usage.nested)
         self.evidence.record(usage, self._params.names, (), self.passes)
         self._backward = None
         self._ready.clear()
-        self._observer.end_pass()
+        self._usage.reset()

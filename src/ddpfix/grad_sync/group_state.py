@@ -1,219 +1,301 @@
-"""All supervised models of one process group, and the one order in which their collectives leave.
+"""All models of one process group, and the one order in which their collectives are launched.
 
-While backward runs, a rank sends a prefix of a sequence of buckets that all ranks derive from the same
-history. When it ends, the ranks meet, catch up with the one that sent most, and finish model by model.
+[Note: Order of collectives]
+Collectives on a process group pair up by their order alone. Two ranks that launch them in different orders
+hang, or average unrelated tensors. But ranks may take different branches, so their gradients become ready in
+different orders, and one rank's backward pass may not reach a model at all. Four rules keep one order.
+
+1. All ranks derive the same sequence of early buckets from what they have exchanged before: the models in
+   `_expected`, and for each model its buckets except the last. While backward runs, a rank launches only a
+   prefix of that sequence. It stops at the first bucket that is not ready, even if a later one is.
+2. When backward ends, the ranks all-gather a `RankMessage`. It travels on the host channel, which is a gloo
+   group of its own, so it does not matter that the ranks have launched prefixes of different lengths.
+3. Each rank then launches the early buckets of every model that is in flight on any rank. After that, all
+   ranks have launched the same all-reduces, and only then may any other collective follow.
+4. Every later collective depends only on the gathered messages, which all ranks share: the broadcast of new
+   weights, then for each model the rest of its buckets, its late and sparse gradients, and its buffers.
+
+Where rule 1 cannot hold, nothing is launched while backward runs: with no host channel, with a model whose
+backward has collectives of its own, and with models in several groups. Groups are finished one at a time, in
+the order of their names.
 """
 
-from collections.abc import Sequence
-from itertools import chain, count
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from ..comm.channel import Channel
-from ..reporting import Finding
+from ..comm.channel import END_OF_BACKWARD, START_OF_TRAINING, Channel
+from ..reporting import Finding, debug
 from . import handshake
+from .join import ModelJoinHook
 from .model_state import ModelState
+from .phase import Phase
 from .rules import NO_HOST_GROUP
 from .status import Status
 
-_START = "the start of training"
-_END = "the end of backward"
 _REMEMBERED_PASSES = 3  # enough for two passes of a discriminator and one of its generator
 _MAX_HISTORIES = 256
 
-Slots = tuple[int, ...]
+ModelIds = tuple[int, ...]
 
 
-class Note(NamedTuple):
-    """What a rank brings to a meeting."""
+class RankMessage(NamedTuple):
+    """What one rank tells the others, before a handshake and at the end of each backward pass."""
 
-    occasion: str
-    present: Slots
-    in_flight: Slots
-    spoiled: Slots
-    changed: Slots
-    has_new_model: bool
-    has_joined: bool
-    statuses: dict[int, Status]
+    where: str  # START_OF_TRAINING or END_OF_BACKWARD
+    present: ModelIds  # the models that this rank still has
+    in_flight: list[int]  # those of which it has launched a bucket in this step
+    stale: list[int]  # those whose buckets it cannot use again
+    changed: list[int]  # those whose parameters need a new handshake
+    has_new_model: bool  # one that it needs now has no id yet
+    has_joined: bool  # it has run out of batches, under `Join`
+    statuses: dict[int, Status]  # of the models to exchange, in the order in which backward reached them
 
 
 class GroupState:
-    def __init__(self, group: Any) -> None:
+    """Decides when each collective of a group's models is launched. See [Note: Order of collectives].
+
+    It lasts as long as its process group, so that every rank gives out the same ids.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
-        self.members: list[ModelState] = []
+        self.models: list[ModelState] = []  # in the order of registration
+        self._by_id: dict[int, ModelState] = {}  # those that have had a handshake
+        self._unused_ids = count()
         self._channel: Channel | None = None
-        self._slots = count()
-        self._history: tuple[Slots, ...] = ()
-        self._followers: dict[tuple[Slots, ...], Slots] = {}
-        self._expected: Slots = ()
-        self._has_several = False
+        self._history: tuple[ModelIds, ...] = ()  # the models of the last few exchanges
+        self._next_after: dict[tuple[ModelIds, ...], ModelIds] = {}  # what last followed each history
+        self._expected: ModelIds = ()  # the models whose early buckets may be launched, in order
+        self._has_several_models = False  # on any rank
+        self._join_hooks: dict[ModelState, ModelJoinHook] = {}
         self._findings: list[tuple[ModelState, Finding]] = []
 
-    def channel_for(self, member: ModelState) -> Channel:
+    def add(self, model: ModelState) -> None:
+        self.models.append(model)
+
+    def remove(self, model: ModelState) -> None:
+        # New containers, since a model may close while a caller iterates over them.
+        self.models = [each for each in self.models if each is not model]
+        self._by_id = {model_id: each for model_id, each in self._by_id.items() if each is not model}
+        self.remove_join_hook(model)
+
+    def add_join_hook(self, model: ModelState, hook: ModelJoinHook) -> None:
+        self._join_hooks[model] = hook
+
+    def remove_join_hook(self, model: ModelState) -> None:
+        self._join_hooks.pop(model, None)
+
+    def active_join_hooks(self) -> list[ModelJoinHook]:
+        return [hook for hook in self._join_hooks.values() if hook.is_active] if self._join_hooks else []
+
+    def channel(self, model: ModelState) -> Channel:
+        """The first call is a collective. `model` gives the device, and gets the finding if gloo fails."""
         if self._channel is None:
-            self._channel = Channel(self.group, member.params.device)
+            self._channel = Channel(self.group, model.params.device)
             if not self._channel.is_on_host:
-                self._findings.append(
-                    (member, NO_HOST_GROUP.finding(action="the model's own group is used."))
-                )
+                self._findings.append((model, NO_HOST_GROUP.finding(action="the model's own group is used.")))
         return self._channel
 
-    def align(self, member: ModelState) -> None:
-        """Outside backward: admit the member, or its new parameters."""
-        notes = self._meet(_START, [member], has_joined=False)
-        # Where only this rank has news, the others are ending a backward pass, and hear it when we do.
-        if all(note.occasion == _START for note in notes):
+    def run_handshake(self, model: ModelState) -> None:
+        """Outside backward: agree on a new model or on its new parameters, and broadcast them."""
+        channel = self.channel(model)
+        messages = self._all_gather(channel, START_OF_TRAINING, [model], has_joined=False)
+        # If only this rank has new parameters, the others are at the end of a backward pass. They send their
+        # messages again, and the handshake takes place when this rank gets there too.
+        if all(message.where == START_OF_TRAINING for message in messages):
             with torch.no_grad():
-                self._settle(notes, [member])
-        self.report()
+                self._reconcile(channel, messages, needed=[model])
+        self.report_findings()
 
-    def send_complete_buckets(self) -> None:
-        if not any(member.has_own_collectives for member in self.members):
-            self._send_ahead(only_complete=True)
+    def launch_ready_buckets(self) -> None:
+        """While backward runs: launch as long a prefix as is ready (rule 1)."""
+        for model in self.models:
+            if not model.reduction.can_overlap:
+                return
+        self._launch_prefix(only_ready=True)
 
-    def exchange(self, members: list[ModelState], *, has_joined: bool = False) -> list[int]:
-        """Average the gradients of every model that any rank reached. Returns the ranks still at work."""
-        channel = self.channel_for(members[0])
-        self._send_ahead(only_complete=False, is_shadow=has_joined)
-        notes, members = self._agree(members, has_joined)
-        active = [rank for rank, note in enumerate(notes) if not note.has_joined]
-        for member in members:
-            statuses = [note.statuses[_slot(member)] for note in notes]
-            self._findings += [(member, finding) for finding in member.complete(statuses, channel, active)]
-        self._foresee(tuple(map(_slot, members)), notes)
-        return active
+    def exchange(self, reached: list[ModelState], *, has_joined: bool = False) -> None:
+        """When backward ends: average the gradients of every model that any rank reached."""
+        channel = self.channel(reached[0])
+        # What is launched now overlaps with the wait for the host messages.
+        self._launch_prefix(only_ready=False, has_joined=has_joined)
+        messages, models = self._gather_statuses(channel, [] if has_joined else reached, has_joined)
+        active = [rank for rank, message in enumerate(messages) if not message.has_joined]
+        for model_id, model in models.items():
+            statuses = [message.statuses[model_id] for message in messages]
+            for finding in model.exchange(statuses, channel, active):
+                self._findings.append((model, finding))
+        self._predict_next_pass(tuple(models), messages)
+        for hook in self.active_join_hooks():
+            hook.post_exchange(active)
 
-    def _send_ahead(self, *, only_complete: bool, is_shadow: bool = False) -> None:
+    def report_findings(self) -> None:
+        """Call it after the last collective, since a warning may raise and the other ranks would wait."""
+        findings, self._findings = self._findings, []
+        for model, finding in findings:
+            model.config.reporter.add(finding)
+
+    def _launch_prefix(self, *, only_ready: bool, has_joined: bool = False) -> None:
+        """Launch early buckets in the shared order, up to the first that has to wait (rule 1)."""
         if self._channel is None or not self._channel.is_on_host:
             return
-        if any(member.reduction.is_spoiled for member in self.members):
-            return
-        for slot in self._expected:
-            member = self._member_at(slot)
-            if member is None:
+        for model in self.models:
+            if model.reduction.is_stale:
                 return
-            reduction = member.reduction
-            if reduction.has_early_buckets:
-                if not (member.is_syncing or (is_shadow and not self._has_several)):
+        # A rank that has joined runs no backward pass, but with one model it knows what the others exchange.
+        knows_models = has_joined and not self._has_several_models
+        for model_id in self._expected:
+            if model_id not in self._by_id:
+                return
+            model = self._by_id[model_id]
+            reduction = model.reduction
+            if reduction.has_early_left:
+                if model.phase is not Phase.BACKWARD and not knows_models:
                     return
-                reduction.send_complete_buckets() if only_complete else reduction.catch_up(is_spoiled=False)
-                if reduction.has_early_buckets:
+                if only_ready:
+                    reduction.launch_ready_buckets()
+                else:
+                    reduction.launch_early_buckets()
+                if reduction.has_early_left:
                     return
 
-    def _agree(self, reached: list[ModelState], has_joined: bool) -> tuple[list[Note], list[ModelState]]:
-        """Meet until every rank has given the status of the same models. Once, as a rule."""
-        members = [] if has_joined else reached
+    def _gather_statuses(
+        self, channel: Channel, models: list[ModelState], has_joined: bool
+    ) -> tuple[list[RankMessage], dict[int, ModelState]]:
+        """All-gather until every rank has sent the status of the same models (rule 2). Usually once."""
         while True:
-            notes = self._meet(_END, members, has_joined, reached[0])
-            if any(note.occasion != _END for note in notes):
+            messages = self._all_gather(channel, END_OF_BACKWARD, models, has_joined)
+            if {message.where for message in messages} != {END_OF_BACKWARD}:
+                continue  # another rank is in `run_handshake`, and has its forward and backward still to run
+            model_ids = {model_id: None for message in messages for model_id in message.statuses}
+            self._check_present(model_ids, messages)
+            wanted = self._models_with(model_ids)
+            had_handshake = self._reconcile(channel, messages, needed=models)
+            if not had_handshake and {len(message.statuses) for message in messages} == {len(model_ids)}:
+                return messages, wanted
+            for model in wanted.values():
+                if model not in models:  # only another rank's backward pass reached it
+                    model.refresh()
+                    models = [*models, model]
+
+    def _all_gather(
+        self, channel: Channel, where: str, needed: Sequence[ModelState], has_joined: bool
+    ) -> list[RankMessage]:
+        in_flight, stale, changed, statuses, has_new_model = [], [], [], {}, False
+        for model_id, model in self._by_id.items():
+            if model.reduction.is_in_flight:
+                in_flight.append(model_id)
+            if model.reduction.is_stale:
+                stale.append(model_id)
+        for model in needed:
+            if model.phase is Phase.CLOSED:
                 continue
-            slots = list(dict.fromkeys(chain.from_iterable(note.statuses for note in notes)))
-            self._check_presence(slots, notes)
-            wanted = [member for member in map(self._member_at, slots) if member is not None]
-            if not self._settle(notes, members) and all(len(note.statuses) == len(slots) for note in notes):
-                return notes, wanted
-            for member in wanted:
-                if member not in members:
-                    member.refresh()
-                    members = [*members, member]
-
-    def _meet(
-        self, occasion: str, members: Sequence[ModelState], has_joined: bool, host: ModelState | None = None
-    ) -> list[Note]:
-        known = {member.slot: member for member in self.members if member.slot is not None}
-        concerned = {
-            member.slot: member for member in members if member.slot in known and member.slot is not None
-        }
-        note = Note(
-            occasion,
-            present=tuple(known),
-            in_flight=tuple(slot for slot, member in known.items() if member.reduction.is_in_flight),
-            spoiled=tuple(slot for slot, member in known.items() if member.reduction.is_spoiled),
-            changed=tuple(slot for slot, member in concerned.items() if member.needs_handshake),
-            has_new_model=any(member.slot is None and not member.is_closed for member in members),
-            has_joined=has_joined,
-            statuses={slot: member.status() for slot, member in concerned.items() if occasion == _END},
+            if model.handshake.model_id is None:
+                has_new_model = True
+                continue
+            if model.handshake.is_pending:
+                changed.append(model.handshake.model_id)
+            if where == END_OF_BACKWARD:
+                statuses[model.handshake.model_id] = model.status()
+        own = RankMessage(
+            where, tuple(self._by_id), in_flight, stale, changed, has_new_model, has_joined, statuses
         )
-        return self.channel_for(host or members[0]).gather(note, occasion)
+        return channel.all_gather(own, _describe(needed, has_joined) if debug.is_on else "", where)
 
-    def _settle(self, notes: list[Note], needed: Sequence[ModelState]) -> bool:
-        """Bring the group's queue of collectives level, and agree on changes. Whether there were any."""
-        channel, occasion = self.channel_for(self.members[0]), notes[0].occasion
-        changed = sorted({slot for note in notes for slot in note.changed})
-        has_new_model = any(note.has_new_model for note in notes)
-        agreement: handshake.Agreement = []
+    def _reconcile(self, channel: Channel, messages: list[RankMessage], needed: Sequence[ModelState]) -> bool:
+        """Bring all ranks to the same collectives and the same models. True if that took a handshake."""
+        in_flight: set[int] = set()
+        stale: set[int] = set()
+        changed: set[int] = set()
+        has_new_model = False
+        for message in messages:
+            in_flight.update(message.in_flight)
+            stale.update(message.stale, message.changed)
+            changed.update(message.changed)
+            has_new_model |= message.has_new_model
+        matched: handshake.MatchedModels = []
         if changed or has_new_model:
-            self._check_presence(changed, notes)
-            known = [member for member in map(self._member_at, changed) if member is not None]
-            new = [member for member in self.members if member.slot is None and has_new_model]
-            for member in known + new:
-                member.refresh()
-            agreement = handshake.agree(
-                known, [each for each in new if not each.is_closed], needed, channel, occasion
-            )
-        spoiled = {slot for note in notes for slot in note.spoiled}.union(changed)
-        in_flight = {slot for note in notes for slot in note.in_flight}
-        for slot in dict.fromkeys(chain(self._expected, sorted(spoiled))):
-            if (sender := self._member_at(slot)) is not None:
-                if slot in in_flight:
-                    sender.reduction.catch_up(slot in spoiled)
-                if slot in spoiled:
-                    self._drop_buckets(sender)
-        for member, offers in agreement:
-            self._findings += [
-                (member, finding) for finding in handshake.sync_module_states(member, offers, channel)
-            ]
-            if member.slot is None:
-                member.slot = next(self._slots)
-        return bool(agreement)
+            matched = self._match_models(channel, messages, sorted(changed), has_new_model, needed)
+        if in_flight or stale:
+            self._launch_missing_buckets(in_flight, stale)
+        for model, specs in matched:
+            self._findings += [(model, each) for each in handshake.sync_module_states(model, specs, channel)]
+            model_id = model.handshake.complete(self._unused_ids)
+            if model.phase is not Phase.CLOSED:
+                self._by_id[model_id] = model
+        return bool(matched)
 
-    @staticmethod
-    def _drop_buckets(member: ModelState) -> None:
-        reduction = member.reduction
-        has_lost_gradients = not reduction.is_spoiled and reduction.buckets and reduction.buckets.consumed
-        reduction.drop_buckets()
-        if has_lost_gradients:
-            raise RuntimeError(
-                "ddpfix: another rank's backward pass failed, or its parameters changed, while this rank's "
-                "gradients were on their way. With gradient_as_bucket_view=True there is no copy to send "
-                "again: leave that keyword out."
-            )
+    def _match_models(
+        self,
+        channel: Channel,
+        messages: list[RankMessage],
+        changed_ids: list[int],
+        has_new_model: bool,
+        needed: Sequence[ModelState],
+    ) -> handshake.MatchedModels:
+        """The part of a handshake that uses only the host channel, so it may come before rule 3."""
+        self._check_present(changed_ids, messages)
+        changed = list(self._models_with(changed_ids).values())
+        new = [model for model in self.models if model.handshake.model_id is None and has_new_model]
+        for model in changed + new:
+            model.refresh()
+        new = [model for model in new if model.phase is not Phase.CLOSED]
+        return handshake.match_models(changed, new, needed, channel, messages[0].where)
 
-    def _check_presence(self, slots: Sequence[int], notes: list[Note]) -> None:
-        for position, note in enumerate(notes):
-            if not set(slots) <= set(note.present):
+    def _launch_missing_buckets(self, in_flight: set[int], stale: set[int]) -> None:
+        """Launch the early buckets of each model that some rank has begun to launch (rule 3).
+
+        Buckets that are stale on any rank are launched as zeros, only to pair up, and are then dropped.
+        """
+        for model_id, model in self._models_with([*self._expected, *sorted(stale)]).items():
+            reduction = model.reduction
+            if model_id in in_flight:
+                reduction.launch_early_buckets(as_zeros=model_id in stale)
+            if model_id in stale:
+                loses_gradients = reduction.holds_only_copy
+                reduction.drop_buckets()
+                if loses_gradients:
+                    raise RuntimeError(
+                        "ddpfix: another rank's backward pass failed, or its parameters changed, while this "
+                        "rank's gradients were on their way. With gradient_as_bucket_view=True there is no "
+                        "copy to send again: leave that keyword out."
+                    )
+
+    def _check_present(self, model_ids: Iterable[int], messages: list[RankMessage]) -> None:
+        required = set(model_ids)
+        for rank, message in enumerate(messages):
+            if not required.issubset(message.present):
                 raise RuntimeError(
-                    f"ddpfix: rank {dist.get_global_rank(self.group, position)} has deleted or restored a "
+                    f"ddpfix: rank {dist.get_global_rank(self.group, rank)} has deleted or restored a "
                     "model that another rank still trains. Do that on all ranks, or on none."
                 )
 
-    def _foresee(self, slots: Slots, notes: list[Note]) -> None:
-        """Which models the next pass will reach, and in which order. A wrong guess only delays buckets."""
-        if len(self._followers) >= _MAX_HISTORIES:
-            self._followers.clear()
-        self._followers[self._history] = slots
-        self._history = (*self._history, slots)[-_REMEMBERED_PASSES:]
-        self._expected = self._followers.get(self._history, slots)
-        self._has_several = any(len(note.present) > 1 for note in notes)
-        if self._has_several:
+    def _predict_next_pass(self, model_ids: ModelIds, messages: list[RankMessage]) -> None:
+        """Set the sequence of rule 1, from shared facts only. A wrong prediction only delays buckets."""
+        if len(self._next_after) >= _MAX_HISTORIES:
+            self._next_after.clear()
+        self._next_after[self._history] = model_ids
+        self._history = (*self._history, model_ids)[-_REMEMBERED_PASSES:]
+        self._expected = self._next_after.get(self._history, model_ids)
+        self._has_several_models = any(len(message.present) > 1 for message in messages)
+        if self._has_several_models:
             # A comm hook may block until all ranks call it, and one of them may never reach this model.
-            members = map(self._member_at, self._expected)
             self._expected = tuple(
-                _slot(each) for each in members if each and each.terms.settings.comm_hook is None
+                model_id
+                for model_id, model in self._models_with(self._expected).items()
+                if model.config.settings.comm_hook is None
             )
 
-    def _member_at(self, slot: int) -> ModelState | None:
-        return next((member for member in self.members if member.slot == slot), None)
-
-    def report(self) -> None:
-        """Last of all, since a warning may raise."""
-        findings, self._findings = self._findings, []
-        for member, finding in findings:
-            member.terms.reporter.add(finding)
+    def _models_with(self, model_ids: Iterable[int]) -> dict[int, ModelState]:
+        """In the order given, without those that this rank has closed."""
+        return {model_id: self._by_id[model_id] for model_id in model_ids if model_id in self._by_id}
 
 
-def _slot(member: ModelState) -> int:
-    assert member.slot is not None
-    return member.slot
+def _describe(models: Sequence[ModelState], has_joined: bool) -> str:
+    if has_joined:
+        return "this rank has joined"
+    return f"the status of {'; '.join(model.label() for model in models)}"

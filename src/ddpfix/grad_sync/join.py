@@ -1,86 +1,95 @@
-"""torch's `Join`: a rank that has run out of batches goes on answering the others' exchanges."""
+"""torch's `Join`: a rank that has run out of batches goes on taking part in the others' exchanges."""
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join, JoinHook
 
 from ..comm import collectives
+from ..comm.channel import END_OF_JOIN
+from ..reporting import debug
 from ..torch_private.reducer import is_joining, throws_when_one_joins
 from . import buffers
-from .group_state import GroupState
 from .model_state import ModelState
+
+if TYPE_CHECKING:
+    from .group_state import GroupState
 
 
 class ModelJoinHook(JoinHook):
-    """`Join` counts one round for each exchange, so passes under `no_sync` need no answer."""
+    """One model's hook for `Join`.
+
+    On a rank that has joined, `Join` calls `main_hook` once for each notification from the ranks that still
+    train. Those notify once for each exchange, so a pass under `no_sync` needs no collective in answer.
+    """
 
     def __init__(
         self,
-        member: ModelState,
+        model: ModelState,
         joinable: nn.Module,
-        team: GroupState,
-        shadows: "dict[ModelState, ModelJoinHook]",
+        group: "GroupState",
         *,
         divide_by_initial_world_size: bool = True,
         **settings_of_other_joinables: Any,
     ) -> None:
-        self.team = team
-        self._member, self._joinable, self._shadows = member, weakref.ref(joinable), shadows
+        """`joinable` is what `Join` was given: the prepared model, or a wrapper around it."""
+        self._model, self._joinable, self._group = model, weakref.ref(joinable), group
         self._counts_joined_ranks = divide_by_initial_world_size
-        self._step_seen = member.step
+        self._last_step = model.step
 
     @property
     def is_active(self) -> bool:
         return is_joining(self._joinable())
 
-    def call_began(self) -> None:
+    # On a rank that still trains
+
+    def pre_forward(self) -> None:
         # This option exists for collectives in forward, which must not start without every rank.
         if throws_when_one_joins(self._joinable()):
-            self.exchange_began()
+            self.notify_joined_ranks()
 
-    def exchange_began(self) -> None:
+    def notify_joined_ranks(self) -> None:
+        if debug.is_on:
+            debug.log(f"all-reduce: {self._model.label()}, telling Join that this rank still trains")
         joinable: Any = self._joinable()
         Join.notify_join_context(joinable)
 
-    def exchange_ended(self, active: list[int]) -> None:
-        was_exchanged, self._step_seen = self._member.step != self._step_seen, self._member.step
-        if was_exchanged and not self._counts_joined_ranks and len(active) < self.team.group.size():
-            for parameter in self._member.params.parameters:
+    def post_exchange(self, active: list[int]) -> None:
+        """The exchange divides by all ranks. Correct that if only the `active` ones are to count."""
+        was_exchanged, self._last_step = self._model.step != self._last_step, self._model.step
+        size = self._group.group.size()
+        if was_exchanged and not self._counts_joined_ranks and len(active) < size:
+            for parameter in self._model.params.parameters:
                 if parameter.grad is not None:
-                    parameter.grad.mul_(self.team.group.size() / len(active))
+                    parameter.grad.mul_(size / len(active))
+
+    # On a rank that has joined
 
     def main_hook(self) -> None:
-        shadows = [
-            shadow for shadow in self._shadows.values() if shadow.team is self.team and shadow.is_active
-        ]
-        if self is not shadows[0]:  # one exchange serves all models
+        if self is not self._group.active_join_hooks()[0]:  # one exchange serves all models of the group
             return
         # This rank adds nothing, but it gets the average: a sharded optimizer steps on it.
-        for member in self.team.members:
-            for parameter in member.params.parameters:
+        for model in self._group.models:
+            for parameter in model.params.parameters:
                 parameter.grad = None
         with torch.no_grad():
-            active = self.team.exchange([self._member], has_joined=True)
-            for shadow in shadows:
-                shadow.exchange_ended(active)
-        self.team.report()
+            self._group.exchange([self._model], has_joined=True)
+        self._group.report_findings()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        """Everyone takes the model of a rank that trained to the end."""
-        member, root = self._member, self._member.root()
-        self._shadows.pop(member, None)
-        named = (
-            buffers.named_buffers(root)
-            if root is not None and member.terms.settings.broadcasts_buffers
-            else {}
-        )
-        answers = self.team.channel_for(member).gather(
-            (is_last_joiner, buffers.describe(named)), "the end of Join"
+        """When all ranks have joined: broadcast the model from one that trained to the end."""
+        model, root = self._model, self._model.root()
+        self._group.remove_join_hook(model)
+        named = {}
+        if root is not None and model.config.settings.broadcasts_buffers:
+            named = buffers.named_buffers(root)
+        answers = self._group.channel(model).all_gather(
+            (is_last_joiner, buffers.specs_of(named)), "which rank joined last", END_OF_JOIN
         )
         source = [is_last for is_last, _ in answers].index(True)
-        shared = [named[name] for name in buffers.in_common([described for _, described in answers])]
-        weights = list(filter(collectives.is_plain, member.params.parameters))
-        collectives.broadcast([*weights, *shared], source, self.team.group, member.params.device)
+        shared = [named[name] for name in buffers.in_common([specs for _, specs in answers])]
+        tensors = [*filter(collectives.is_plain, model.params.parameters), *shared]
+        what = f"{model.label()}, the final weights"
+        collectives.broadcast(tensors, source, model.config.group, model.params.device, what)

@@ -1,4 +1,4 @@
-"""DDP's keywords: which exist, and what they mean under supervision."""
+"""DDP's keywords: which exist, and what they mean for ddpfix's own exchange."""
 
 import inspect
 from collections.abc import Mapping
@@ -10,10 +10,14 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ..torch_private.reducer import CommHook, comm_hook_of
+
+REPLACED_SEARCH = "find_unused_parameters=True was replaced by supervision, which needs no search."
+
 _PREPARE_ARGUMENTS = ("example", "strategy", "device_ids", "split", "gather", "skip", "strict")
 _MEBIBYTE = 1 << 20
-_DEFAULT_BUCKET_BYTES = (_MEBIBYTE, 25 * _MEBIBYTE)  # a small first bucket leaves early
-# Supervision honours these or makes them moot. Any other runs on stock DDP.
+_DEFAULT_BUCKET_BYTES = (_MEBIBYTE, 25 * _MEBIBYTE)  # as in DDP: a small first bucket is ready early
+# ddpfix's own exchange honours these or does not need them. With any other, stock DDP runs.
 _UNDERSTOOD = frozenset(
     [
         "batched_grad_copy",
@@ -72,13 +76,14 @@ def is_group(value: object) -> bool:
     return isinstance(value, dist.ProcessGroup)
 
 
-def chosen_group(kwargs: Mapping[str, Any]) -> Any:
+def chosen_group(kwargs: Mapping[str, Any]) -> dist.ProcessGroup | None:
     """The user's group, or None for the default one."""
     mesh = kwargs.get("device_mesh")
     return kwargs.get("process_group") if mesh is None else mesh.get_group(0)
 
 
 def keyword_needing_stock(kwargs: Mapping[str, Any]) -> str | None:
+    """The first keyword that only stock DDP can honour, as a message shows it."""
     for name, value in kwargs.items():
         if name not in _UNDERSTOOD and value is not None and value is not False:
             return f"{name}=True" if value is True else name
@@ -86,23 +91,24 @@ def keyword_needing_stock(kwargs: Mapping[str, Any]) -> str | None:
 
 
 def without_buffer_sync() -> dict[str, Any]:
+    """The keyword that stops this torch's DDP from broadcasting buffers."""
     # The older keyword is deprecated, but only it also leaves out the first broadcast.
     return {"broadcast_buffers" if "broadcast_buffers" in ddp_keywords() else "forward_sync_buffers": False}
 
 
 @dataclass
-class Settings:
-    """How one model's gradients and buffers travel."""
+class SyncSettings:
+    """What DDP's keywords say about one model's gradients and buffers. Only `comm_hook` changes later."""
 
     bucket_bytes: tuple[int, ...] = _DEFAULT_BUCKET_BYTES
     as_views: bool = False
     broadcasts_weights: bool = True
     broadcasts_first_buffers: bool = True
     broadcasts_buffers: bool = True
-    comm_hook: tuple[Any, Any] | None = None  # (state, hook)
+    comm_hook: CommHook | None = None
 
     @classmethod
-    def from_keywords(cls, kwargs: Mapping[str, Any]) -> "Settings":
+    def from_keywords(cls, kwargs: Mapping[str, Any]) -> "SyncSettings":
         caps = kwargs.get("bucket_cap_mb_list") or [kwargs.get("bucket_cap_mb")]
         older, newer = kwargs.get("broadcast_buffers"), kwargs.get("forward_sync_buffers")
         return cls(
@@ -115,12 +121,13 @@ class Settings:
         )
 
     @classmethod
-    def from_wrapper(cls, ddp: Any) -> "Settings":
+    def from_wrapper(cls, ddp: DistributedDataParallel) -> "SyncSettings":
         caps = tuple(getattr(ddp, "bucket_bytes_cap_list", ())) or (ddp.bucket_bytes_cap,)
         return cls(
             bucket_bytes=_DEFAULT_BUCKET_BYTES if caps == _DEFAULT_BUCKET_BYTES[1:] else caps,
             as_views=ddp.gradient_as_bucket_view,
-            # Its constructor paired them by position, which mixes up those that ranks order differently.
+            # DDP's constructor paired them by position, which is wrong if ranks order them differently.
             broadcasts_first_buffers=ddp.broadcast_buffers,
             broadcasts_buffers=ddp.broadcast_buffers,
+            comm_hook=comm_hook_of(ddp),
         )

@@ -1,91 +1,248 @@
-"""One supervised model on one rank: its calls, its backward passes, and its part in an exchange."""
+"""One model on one rank: its phase, its parameters, and its part in an exchange."""
 
 import weakref
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from ..comm import collectives
+from ..comm import collectives, launcher
 from ..comm.channel import Channel
-from ..reporting import Finding, Reporter
+from ..reporting import Finding, Reporter, debug
 from ..torch_private import reducer as private
 from ..unsupported import Unsupported, find_unsupported
-from ..utils.compiling import uncompiled
 from ..utils.hooks import HookSet
-from ..utils.trees import tensors_in
-from .audit import FIRST_STEPS, Audit, is_audited
 from .buffers import NO_BUFFERS, Buffers
 from .evidence import Evidence
-from .keywords import Settings
+from .handshake import Handshake
+from .keywords import SyncSettings
+from .monitors import MonitorSet, Step
+from .no_sync import SyncDecision
 from .param_table import ParamTable
-from .reduction import Reduction, union
-from .status import Status
-from .syncing import SyncDecision
-from .usage import Observer, Usage
+from .phase import Phase
+from .reduction import Reduction
+from .schedule import is_check_step
+from .status import NoUsage, Status, gradients_on_any_rank
+from .usage import Usage, UsageTracker
 
-# By the id of a parameter. Prepared models may share parameters, or hold one another.
-_OWNERS: "dict[int, ModelState]" = {}
+if TYPE_CHECKING:
+    from .process_state import ProcessState
 
-
-class Supervisor(Protocol):
-    """What a member needs of the process around it."""
-
-    def call_began(self, member: "ModelState") -> None: ...
-    def gradient_came(self, member: "ModelState", through_output: bool) -> None: ...
-    def dismiss(self, member: "ModelState") -> None: ...
+_IN_FORWARD = (Phase.FORWARD, Phase.FORWARD_RESUMED)
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What the engine decides about a member."""
+class ModelConfig:
+    """What the engine decides about one model's exchange."""
 
-    group: Any
-    settings: Settings
+    group: dist.ProcessGroup
+    settings: SyncSettings
     reporter: Reporter
     skip: Collection[str]
-    may_sync: Callable[[], bool]
-    on_unsupported: Callable[[Unsupported], None]
+    may_sync: Callable[[], bool]  # False inside `no_sync`
+    on_unsupported: Callable[[Unsupported], None]  # a framework has sharded the model since `prepare`
+
+
+@dataclass
+class _Progress:
+    """What has happened to one model since its last exchange."""
+
+    step: int  # the number of the next exchange, the same on all ranks
+    calls: int = 0  # validation included
+    has_gradients: bool = False  # from a backward pass on this rank
+    status: Status | None = None  # as it was sent, since the ranks may need several rounds to agree
 
 
 class ModelState:
-    def __init__(self, root: nn.Module, terms: Terms, supervisor: Supervisor) -> None:
-        self.root, self.terms, self._supervisor = weakref.ref(root), terms, supervisor
-        self.slot: int | None = None  # the number that all ranks know it by
-        self.is_closed = False
-        self.is_syncing = False  # in a backward pass that ends with an exchange
-        self.has_unsent_gradients = False
-        self.is_idle = True  # no backward pass since an optimizer last stepped
-        self.has_own_collectives = False  # in backward, where buckets must not get between them
-        self.reduction = Reduction(terms.group, terms.settings, self._on_ready)
-        self._buffers, self._audit, self._evidence = Buffers(), Audit(terms.skip), Evidence()
-        self._lazy_layers = HookSet()
-        self.step = 1
-        self._calls = 0
-        self._has_passed_in_call = False
-        self.sync = SyncDecision(terms.may_sync)
-        self._last_pass: tuple[object, ...] = ()
-        self._status: Status | None = None
-        self.params = ParamTable(root, _OWNERS)
-        self.unequal = set(self.params.names)  # not yet known to be the same on all ranks
-        self.observer = Observer(self.params)
-        self._take_on(root)
+    """One model whose gradients ddpfix exchanges. `ProcessState` calls its methods in the order of a step.
 
-    def close(self) -> None:
-        self.is_closed = True
-        self._supervisor.dismiss(self)
-        self._let_go()
-        self.observer.stop_watching()
-        self.reduction.listen_to([])
-        self.reduction.drop_buckets()
-        self.params, self._buffers = ParamTable(nn.Module()), Buffers()
-        self.observer = Observer(self.params)
+    It holds the model weakly. Other files read its attributes and call methods, and never assign to them.
+    """
+
+    def __init__(self, root: nn.Module, config: ModelConfig, process: "ProcessState") -> None:
+        self.root, self.config, self._process = weakref.ref(root), config, process
+        self.phase = Phase.IDLE
+        self._phase_after_backward = Phase.IDLE  # not IDLE where backward runs inside forward
+        self._progress = _Progress(step=1)
+        self._had_backward = False  # since an optimizer last stepped
+
+        # What is exchanged, and how.
+        self.params = ParamTable(root, process.owners)
+        self.handshake = Handshake(self.params)
+        on_ready = partial(process.on_parameter_gradient, self)
+        self.reduction = Reduction(config.group, config.settings, on_ready, self.label)
+        self._buffers = Buffers()
+        self._sync = SyncDecision(config.may_sync)
+        self._lazy_layer_hooks = HookSet()
+
+        # What is only reported.
+        self.usage = UsageTracker(self.params, process.watcher)
+        self._evidence = Evidence()
+        self._monitors = MonitorSet(config.skip)
+        self._claim_parameters(root)
+
+    @property
+    def step(self) -> int:
+        return self._progress.step
+
+    def label(self) -> str:
+        """For the debug log."""
+        number = "new" if self.handshake.model_id is None else f"model {self.handshake.model_id}"
+        return f"{self.config.reporter.model_name} ({number}), step {self.step}"
+
+    def is_alive(self) -> bool:
+        """False once it is closed, its model is freed, or the script has destroyed its group."""
+        is_open = self.phase is not Phase.CLOSED and self.root() is not None
+        return is_open and launcher.is_alive(self.config.group)
+
+    def is_training_call(self) -> bool:
+        """Whether a call made now builds a graph for backward, and is not a checkpoint's recomputation."""
+        root = self.root()
+        if root is None or self.phase is Phase.CLOSED or not torch.is_grad_enabled():
+            return False
+        return not private.is_in_backward() and any(each.requires_grad for each in root.parameters())
+
+    def has_gradients_to_exchange(self) -> bool:
+        """Whether passes under `no_sync` have left gradients, and `no_sync` has ended since."""
+        return self._progress.has_gradients and self.handshake.model_id is not None and self.config.may_sync()
+
+    # One step, in order
+
+    def count_call(self) -> None:
+        """Stock DDP would broadcast buffers in each call, also in one that does not train."""
+        self._progress.calls += not private.is_in_backward()
+
+    def pre_forward(self, inputs: object, is_forward: bool) -> None:
+        """`is_forward` is False for the model's other methods, which a stock wrapper would not see."""
+        self._set_phase_outside_backward(Phase.FORWARD)
+        step = self._progress.step
+        is_checked = is_check_step(step)
+        if is_checked:
+            self._monitors.pre_forward(step, inputs)
+        self.usage.pre_forward(self.root() or nn.Module(), is_forward, is_checked)
+
+    def post_forward(self, output: object, has_graph: bool) -> None:
+        self.usage.post_forward(output, is_check_step(self._progress.step))
+        if has_graph:
+            self._sync.record_forward()
+        elif self._phase_after_backward is Phase.FORWARD_RESUMED:  # no further backward pass can follow
+            self.usage.reset()
+        self._set_phase_outside_backward(Phase.IDLE)
+
+    def pre_backward(self) -> None:
+        """When a backward pass first reaches this model."""
+        self.usage.stop_watching()
+        old, ready = self.params, list(self.reduction.ready.log)
+        self.refresh()
+        if self.phase is Phase.CLOSED:
+            return
+        if self.params is not old:  # a new table starts an empty log, with other indices
+            for index in ready:
+                self.reduction.mark_ready(old.parameters[index])
+        self._progress.has_gradients = self._had_backward = True
+        if self._sync.decide(is_inside_forward=self._phase_after_backward in _IN_FORWARD):
+            self.phase = Phase.BACKWARD
+            self.reduction.pre_backward()
+        else:
+            self.phase = Phase.BACKWARD_NO_SYNC
+            self.usage.record_no_sync_pass()
+
+    def status(self) -> Status:
+        """What this rank tells the others when backward ends."""
+        progress = self._progress
+        if progress.status is None:
+            root, digest = self.root(), NO_BUFFERS
+            if root is not None and self.config.settings.broadcasts_buffers:
+                digest = self._buffers.digest(root, self.params.buffer_slots)
+            usage = self._usage_to_send()
+            progress.status = Status(self.reduction.gradient_kinds(), digest, progress.calls, usage)
+        return progress.status
+
+    def _usage_to_send(self) -> Usage | NoUsage:
+        if self.phase is not Phase.BACKWARD:
+            return NoUsage.NOT_REACHED
+        is_checked = is_check_step(self._progress.step)
+        if not is_checked and self.usage.repeats_last_pass(self.reduction.ready):
+            return NoUsage.UNCHANGED
+        self.reduction.learn_from_pass()
+        return self.usage.usage(self.reduction.ready, is_checked)
+
+    def exchange(self, statuses: Sequence[Status], channel: Channel, active: Sequence[int]) -> list[Finding]:
+        """Make gradients and buffers equal on all ranks. `active`: the group's ranks that have not joined.
+
+        Each collective here depends only on `statuses` and the step. See [Note: Order of collectives].
+        """
+        step, params = self._progress.step, self.params
+        gradients = gradients_on_any_rank(statuses)
+        buffers = self._buffers.on_all_ranks([status.buffers for status in statuses], channel)
+        findings = []
+        if is_check_step(step):
+            root, has_all_ranks = self.root() or nn.Module(), len(active) == channel.size
+            findings = self._monitors.check(
+                Step(step, root, params, buffers, gradients, has_all_ranks), channel
+            )
+        self.reduction.average(gradients, channel, step)
+        if buffers:
+            what = f"{self.label()}, buffers" if debug.is_on else ""
+            collectives.broadcast(list(buffers.values()), active[0], self.config.group, params.device, what)
+        by_rank = {channel.ranks[rank]: statuses[rank] for rank in active}
+        self._evidence.record_exchange(by_rank, params.names, step)
+        self._evidence.publish(self.config.reporter)
+        if debug.is_on:
+            debug.log(f"exchanged: {self.label()}")
+        self._progress = _Progress(step + 1)
+        return findings
+
+    def post_backward(self, *, keep_newest: bool = False) -> None:
+        """After every pass that reached this model, also one that raised. See `Reduction.post_backward`."""
+        self._progress.status = None
+        self.reduction.post_backward(keep_newest=keep_newest)
+        self.usage.reset()
+        if self._phase_after_backward in _IN_FORWARD:
+            self._phase_after_backward = Phase.FORWARD_RESUMED
+            # The call that is still running counts as the forward of its next backward pass too.
+            self.usage.pre_forward(self.root() or nn.Module(), is_forward=True, is_check_step=False)
+        self.phase = self._phase_after_backward
+
+    def post_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Show the monitors which parameters may have been updated from this rank's gradients alone."""
+        had_backward, self._had_backward = self._had_backward, False
+        root = self.root()
+        if root is None or self.config.group.size() == 1:
+            return
+        suspects: Collection[str]
+        if not had_backward and self.params.has_new_parameters(root):
+            self.refresh()  # new parameters have no hooks, so a pass that reached only those went unseen
+            suspects = self.handshake.unsynced
+        elif self._progress.has_gradients:
+            suspects = set(self.params.names)
+        else:
+            return
+        pairs = zip(self.params.names, self.params.parameters, strict=True)
+        unexchanged = {name: parameter for name, parameter in pairs if name in suspects}
+        for finding in self._monitors.post_optimizer_step(optimizer, unexchanged):
+            self._progress.has_gradients = False  # they are applied, so it is too late to exchange them
+            self.config.reporter.add(finding)
+
+    def forget_forwards(self) -> None:
+        self._sync.forget_forwards()
+
+    def _set_phase_outside_backward(self, phase: Phase) -> None:
+        """A backward pass that is still open keeps its phase, until `post_backward`."""
+        if self.phase is not Phase.CLOSED:
+            if self.phase is self._phase_after_backward:
+                self.phase = phase
+            self._phase_after_backward = phase
+
+    # Parameters that change
 
     def refresh(self) -> None:
-        """Follow parameters that were cast, moved, resized, replaced, added or removed."""
+        """Follow parameters that were cast, moved, resized, replaced, added or removed. Not a collective."""
         root = self.root()
         if root is None:
             self.close()
@@ -93,154 +250,44 @@ class ModelState:
             unsupported = find_unsupported(root)
             if unsupported is not None and not unsupported.is_whole:
                 self.close()
-                self.terms.on_unsupported(unsupported)
+                self.config.on_unsupported(unsupported)
             else:
-                self._take_stock(root)
+                self._replace_params(root)
 
-    def _take_stock(self, root: nn.Module) -> None:
+    def close(self) -> None:
+        """Remove every hook, and hold no tensor of the model's. Not a collective."""
+        self.phase = self._phase_after_backward = Phase.CLOSED
+        self._process.unregister(self)
+        self._release_parameters()
+        self.usage.stop_watching()
+        self.params, self._buffers = ParamTable(nn.Module()), Buffers()
+        self.reduction.track(self.params)
+        self.reduction.drop_buckets()
+        self.usage = UsageTracker(self.params, self._process.watcher)
+
+    def _replace_params(self, root: nn.Module) -> None:
         old = self.params
-        self._let_go()
-        new = self.params = ParamTable(root, _OWNERS)
-        known = {
-            (id(each), about.shape) for each, about in zip(old.parameters, old.descriptions, strict=True)
-        }
-        for parameter, about in zip(new.parameters, new.descriptions, strict=True):
-            if (id(parameter), about.shape) not in known:
-                self.unequal.add(about.name)
-        self.unequal &= set(new.names)
-        self.observer.follow(new)
-        self._take_on(root)
+        self._release_parameters()
+        self.params = ParamTable(root, self._process.owners)
+        self._progress.status = None
+        self.handshake.parameters_changed(old, self.params)
+        self.usage.set_params(self.params)
+        self._claim_parameters(root)
 
-    def _take_on(self, root: nn.Module) -> None:
-        self.needs_handshake = True
-        self._last_pass, self._status = (), None
-        _OWNERS.update(dict.fromkeys(map(id, self.params.parameters), self))
-        self.reduction.listen_to(self.params.parameters)
-        self.has_own_collectives |= any(isinstance(module, nn.SyncBatchNorm) for module in root.modules())
+    def _claim_parameters(self, root: nn.Module) -> None:
+        self._process.claim(self)
+        self.reduction.track(self.params)
+        if any(isinstance(module, nn.SyncBatchNorm) for module in root.modules()):
+            self.reduction.disable_overlap()
         if self.params.lazy:
-            lazy = [each for each in root.modules() if any(map(nn.parameter.is_lazy, each.parameters(False)))]
-            self._lazy_layers.on_calls(lazy, self._lazy_layer_called)
+            # These make their weights in the middle of forward, which must be equal before they are used.
+            lazy = [each for each in root.modules() if any(map(is_lazy, each.parameters(recurse=False)))]
+            self._lazy_layer_hooks.on_calls(lazy, self._lazy_layer_called)
 
-    def count_arrival(self, parameter: torch.Tensor) -> None:
-        """Of a gradient that came before the hooks were set."""
-        parameters = self.params.parameters
-        self.reduction.ready.log += [index for index, each in enumerate(parameters) if each is parameter]
+    def _release_parameters(self) -> None:
+        self._lazy_layer_hooks.remove()
+        self._process.release(self)
 
     def _lazy_layer_called(self, args: object) -> None:
-        if self.trains():
-            self.sync_module_states()
-
-    def _let_go(self) -> None:
-        self._lazy_layers.remove()
-        for parameter in self.params.parameters:
-            _OWNERS.pop(id(parameter), None)
-
-    @property
-    def is_due(self) -> bool:
-        return self.has_unsent_gradients and self.slot is not None and self.terms.may_sync()
-
-    def trains(self) -> bool:
-        """Whether a call made now is a forward that trains, and not a checkpoint's recomputation."""
-        root = self.root()
-        if root is None or self.is_closed or not torch.is_grad_enabled() or private.is_in_backward():
-            return False
-        return any(parameter.requires_grad for parameter in root.parameters())
-
-    def sync_module_states(self) -> None:
-        """Before a forward: weights that are new must be the same on all ranks."""
-        root = self.root()
-        if root is not None and self.params.has_newcomers(root):
-            self.refresh()
-        if not self.is_closed:
-            self._supervisor.call_began(self)
-
-    def open_call(self, arguments: Any, is_forward: bool) -> bool:
-        """Whether the call trains, and so has to be closed."""
-        self._calls += not private.is_in_backward()
-        if not self.trains():
-            return False
-        self.sync_module_states()
-        self.sync.is_in_call, self._has_passed_in_call = True, False
-        self._audit.saw_inputs(arguments, self.step)
-        self.observer.call_began(self.root() or nn.Module(), is_forward, is_audited(self.step))
-        return True
-
-    def close_call(self, result: Any) -> None:
-        outputs = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
-        self.observer.call_ended(result, is_audited(self.step))
-        if self._has_passed_in_call and not outputs:  # manual optimization: no backward is still to come
-            self.observer.end_pass()
-        self.sync.call_ended(has_graph=bool(outputs))
-        # This rank may have no gradient at all, and has to take part nevertheless.
-        for node in {output.grad_fn for output in outputs}:
-            node.register_prehook(self._output_reached)  # type: ignore[union-attr]
-
-    @uncompiled
-    def _output_reached(self, gradients: object) -> None:
-        if private.is_full_backward() and not self.is_closed:
-            self._supervisor.gradient_came(self, through_output=True)
-            self.observer.passed_through_output = True
-
-    @uncompiled
-    def _on_ready(self) -> None:
-        self._supervisor.gradient_came(self, through_output=False)
-
-    def begin_pass(self) -> None:
-        self.observer.stop_watching()
-        before, arrived = self.params, list(self.reduction.ready.log)
-        self.refresh()
-        for index in arrived if self.params is not before else ():
-            self.count_arrival(before.parameters[index])
-        self.is_syncing = self.sync.take() and not self.is_closed
-        self.is_idle, self.has_unsent_gradients = False, True
-        if self.is_syncing:
-            self.reduction.begin()
-        else:
-            self.observer.accumulates = True
-
-    def end_pass(self) -> None:
-        self.is_syncing, self._status = False, None
-        self.reduction.end()
-        self.observer.end_pass()
-        if self.sync.is_in_call:  # a second backward in this call has a forward, too
-            self._has_passed_in_call = True
-            self.observer.call_began(self.root() or nn.Module(), is_forward=True, study=False)
-
-    def status(self) -> Status:
-        if self._status is None:
-            root, digests = self.root(), NO_BUFFERS
-            if root is not None and self.terms.settings.broadcasts_buffers:
-                digests = self._buffers.collect(root, self.params.buffer_slots)
-            usage = self._new_usage() if self.is_syncing else None
-            self._status = Status(self.reduction.states(), digests, self._calls, self.is_syncing, usage)
-        return self._status
-
-    def _new_usage(self) -> Usage | None:
-        ready, study = self.reduction.ready, is_audited(self.step)
-        this_pass = ready.log, self.observer.calls_summary()
-        if this_pass == self._last_pass and not study:
-            return None
-        self._last_pass = list(ready.log), this_pass[1]
-        counts = Counter(ready.log)
-        self.reduction.learn(counts)
-        return self.observer.usage(counts, ready.nested(), study)
-
-    def complete(self, statuses: Sequence[Status], channel: Channel, active: Sequence[int]) -> list[Finding]:
-        """Make gradients and buffers equal. `active`: the ranks that have not run out of batches."""
-        root, step, params = self.root(), self.step, self.params
-        states = union([status.gradients for status in statuses])
-        buffers = self._buffers.shared([status.buffers for status in statuses], channel)
-        findings = self._audit.never_trained(params, states, step) if step <= FIRST_STEPS else []
-        if is_audited(step) and len(active) == channel.size:
-            findings += self._audit.compare(root or nn.Module(), params, buffers, channel, step)
-        self.reduction.average(states, channel, step)
-        collectives.broadcast(list(buffers.values()), active[0], self.terms.group, params.device)
-        by_rank = {channel.ranks[rank]: statuses[rank] for rank in active}
-        self._evidence.record_exchange(by_rank, params.names, step)
-        self._evidence.publish(self.terms.reporter)
-        self.step, self._calls, self._status, self.has_unsent_gradients = step + 1, 0, None, False
-        return findings
-
-
-def owners_within(root: nn.Module) -> set[ModelState]:
-    return {_OWNERS[id(parameter)] for parameter in root.parameters() if id(parameter) in _OWNERS}
+        if self.is_training_call():
+            self._process.sync_new_weights(self)

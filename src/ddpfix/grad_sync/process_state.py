@@ -1,166 +1,245 @@
-"""This process's view of all supervised models: one backward pass may reach several, in several groups."""
+"""All process-wide state of the gradient exchange, and the hooks of one step in the order that they run."""
 
-from typing import Any
+import weakref
+from functools import partial
+from operator import attrgetter
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import JoinHook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
 
 from ..comm import launcher
 from ..torch_private import reducer as private
 from ..utils.compiling import uncompiled
-from .backward import Backward
+from ..utils.trees import tensors_in
+from .backward import BackwardPass
+from .first_uses import TensorWatcher
 from .group_state import GroupState
 from .join import ModelJoinHook
-from .model_state import ModelState, Terms, owners_within
-from .unexchanged import warn_of_unexchanged_step
+from .model_state import ModelConfig, ModelState
+from .phase import Phase
+
+
+class PreparedModel(Protocol):
+    """The engine of a prepared model, which may not have begun to train."""
+
+    def register_beside(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        """Another model begins to train. Register this one too, if it has the same group and device."""
 
 
 class ProcessState:
+    """What the models of one process share. There is one instance, `PROCESS`, and no other global state.
+
+    It exists because one backward pass may reach several models, in several groups, and ends only once. It
+    keeps no model alive. While any model is registered, it has a post-step hook on all optimizers.
+    """
+
     def __init__(self) -> None:
-        self._teams: dict[Any, GroupState] = {}  # a team lasts as long as its group, on every rank alike
-        self._shadows: dict[ModelState, ModelJoinHook] = {}
-        self._backward: Backward | None = None
+        self._groups: dict[dist.ProcessGroup, GroupState] = {}
+        # Who exchanges each parameter, by its id. Prepared models may share parameters, or hold one another.
+        self.owners: dict[int, ModelState] = {}
+        # In the order of `prepare`, which is the same on every rank. Deep copies are left out, since one may
+        # exist on one rank only.
+        self.prepared: weakref.WeakKeyDictionary[PreparedModel, None] = weakref.WeakKeyDictionary()
+        # The `WrapperState` of each DDP wrapper that an engine has met. One may hold several models.
+        self.wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, Any] = weakref.WeakKeyDictionary()
+        # The parameters whose class is swapped until their next use, to find the line that uses them.
+        self.watcher = TensorWatcher()
+        self._optimizer_hook: RemovableHandle | None = None
+
+        # The backward pass that is running, or that raised.
+        self._backward: BackwardPass | None = None
         self._reached: list[ModelState] = []
+        # The groups that it will exchange in, with their count of collectives when it first reached them.
         self._collectives_before: dict[GroupState, int] = {}
-        self._step_hook: Any = None
 
-    def enlist(self, root: nn.Module, terms: Terms) -> ModelState:
-        """Local: the other ranks hear of the member when it is first needed."""
-        for team in [team for group, team in self._teams.items() if not launcher.is_alive(group)]:
-            for member in list(team.members):
-                member.close()
-            del self._teams[team.group]
-        if terms.group not in self._teams:
-            self._teams[terms.group] = GroupState(terms.group)
-        member = ModelState(root, terms, self)
-        self._teams[terms.group].members.append(member)
-        if self._step_hook is None:
-            self._step_hook = register_optimizer_step_post_hook(self._optimizer_stepped)
-        return member
+    # One step, in order. An engine calls the first two, and autograd and the optimizer call the others.
 
-    def dismiss(self, member: ModelState) -> None:
-        team = self._teams.get(member.terms.group)
-        if team is not None and member in team.members:
-            team.members = [each for each in team.members if each is not member]
-        self._shadows.pop(member, None)
-        if self._step_hook is not None and not self._members():
-            self._step_hook.remove()
-            self._step_hook = None
+    def pre_forward(self, model: ModelState, inputs: object, *, is_forward: bool) -> bool:
+        """1. Before each call. True if the call trains, and `post_forward` has to follow."""
+        model.count_call()
+        if not model.is_training_call():
+            return False
+        self.sync_new_weights(model)
+        model.pre_forward(inputs, is_forward)
+        return True
 
-    def evict_from(self, root: nn.Module) -> None:
-        """Somebody else's DDP now exchanges all of these parameters."""
-        for member in owners_within(root):
-            member.close()
-
-    def align(self, member: ModelState) -> None:
-        self._forget_failed_pass()
-        if member.needs_handshake and not member.is_closed:
-            self._team_of(member).align(member)
-
-    def shadow(self, member: ModelState, joinable: nn.Module, **settings: Any) -> ModelJoinHook:
-        """The member's hook for `Join`."""
-        member.refresh()
-        self.align(member)
-        self._shadows[member] = ModelJoinHook(
-            member, joinable, self._team_of(member), self._shadows, **settings
-        )
-        return self._shadows[member]
-
-    def call_began(self, member: ModelState) -> None:
-        self._forget_failed_pass()
-        shadows = self._active_shadows(self._team_of(member)) if self._shadows else []
-        for shadow in shadows:
-            shadow.call_began()
-        # A rank that has run out of batches answers only at the end of backward.
-        if not shadows and (member.unequal or member.slot is None):
-            self.align(member)
-
-    def gradient_came(self, member: ModelState, through_output: bool) -> None:
-        self._forget_failed_pass(keeping=None if through_output else member)
-        if member not in self._reached:
-            self._begin(member, through_output)
-        if member.is_syncing and sum(bool(team.members) for team in self._teams.values()) == 1:
-            # Across groups there is no common order, so there the buckets wait for the end.
-            self._team_of(member).send_complete_buckets()
-
-    def first_gradient_came(self, member: ModelState, parameter: torch.Tensor) -> None:
-        """For a member that was enlisted in the middle of a pass, too late for its hooks to see this one."""
-        self.gradient_came(member, through_output=True)
-        member.count_arrival(parameter)
-
-    def _begin(self, member: ModelState, through_output: bool) -> None:
-        if not launcher.is_alive(member.terms.group):
-            member.close()
-            return
-        if self._backward is None:
-            self._backward = Backward(self._backward_ended)
-        self._reached.append(member)
-        if not through_output:
-            member.reduction.ready.forget_earlier_passes()
-        member.begin_pass()
-        team = self._team_of(member)
-        if member.is_syncing and team not in self._collectives_before:
-            for shadow in self._active_shadows(team):
-                shadow.exchange_began()
-            self._collectives_before[team] = private.collectives_so_far(team.group)
-
-    def _backward_ended(self) -> None:
-        teams = sorted(self._collectives_before, key=lambda team: team.group.group_name)
-        try:
-            with torch.no_grad():
-                for team in teams:
-                    self._exchange(team)
-        finally:
-            self._end_pass()
-        for team in teams:
-            team.report()
-
-    def _exchange(self, team: GroupState) -> None:
-        members = [member for member in self._reached if member.is_syncing and member in team.members]
-        if not members:
-            return
-        is_quiet = not any(member.reduction.is_in_flight for member in team.members)
-        if is_quiet and private.collectives_so_far(team.group) != self._collectives_before[team]:
-            for member in members:
-                member.has_own_collectives = True
-        # What passes under no_sync gave another model is due too, though this pass did not reach it.
-        for member in team.members:
-            if member not in self._reached and member.is_due:
-                member.refresh()
-                members.append(member)
-        active = team.exchange(members)
-        for shadow in self._active_shadows(team):
-            shadow.exchange_ended(active)
-
-    def _forget_failed_pass(self, keeping: ModelState | None = None) -> None:
-        if self._backward is not None and not self._backward.goes_on():
-            self._end_pass(keeping)
-            for member in self._members():  # it got further on some ranks than on others
-                member.sync.forget_forwards()
-
-    def _end_pass(self, keeping: ModelState | None = None) -> None:
-        """`keeping`: the member whose newest gradient belongs to the next pass."""
-        reached, self._reached, self._backward, self._collectives_before = self._reached, [], None, {}
-        for member in reached:
-            newest = member.reduction.ready.log[-1:] if member is keeping else []
-            member.end_pass()
-            member.reduction.ready.log += newest
-
-    def _team_of(self, member: ModelState) -> GroupState:
-        return self._teams[member.terms.group]
-
-    def _members(self) -> list[ModelState]:
-        return [member for team in self._teams.values() for member in team.members]
-
-    def _active_shadows(self, team: GroupState) -> list[ModelJoinHook]:
-        return [shadow for shadow in self._shadows.values() if shadow.team is team and shadow.is_active]
+    def post_forward(self, model: ModelState, output: object) -> None:
+        """2. Hook the outputs: this rank may give no parameter a gradient, and still has to take part."""
+        nodes = {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None}
+        model.post_forward(output, has_graph=bool(nodes))
+        for node in nodes:
+            node.register_prehook(partial(self._on_output_gradient, model))
 
     @uncompiled
-    def _optimizer_stepped(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    def _on_output_gradient(self, model: ModelState, gradients: object) -> None:
+        """3a. Backward has reached an output of the model."""
+        if private.is_full_backward() and model.phase is not Phase.CLOSED:
+            self._on_gradient(model, is_logged=False)
+            model.usage.record_output_gradient()
+
+    @uncompiled
+    def on_parameter_gradient(self, model: ModelState) -> None:
+        """3b. A parameter's gradient is ready, and it is the pass's first or may complete a bucket."""
+        self._on_gradient(model, is_logged=True)
+
+    def _on_gradient(self, model: ModelState, *, is_logged: bool) -> None:
+        """4. Launch the buckets that are ready. `is_logged`: the model's newest logged gradient led here."""
+        self._end_failed_pass(keep_newest_of=model if is_logged else None)
+        if model not in self._reached:
+            self._pre_backward(model, is_logged)
+        # Across groups there is no common order, so there the buckets wait. See [Note: Order of collectives].
+        if model.phase is Phase.BACKWARD and (len(self._groups) == 1 or len(self._groups_in_use()) == 1):
+            self._groups[model.config.group].launch_ready_buckets()
+
+    def _pre_backward(self, model: ModelState, is_logged: bool) -> None:
+        """5. Once in a pass for each model that it reaches. The first of them queues `_post_backward`."""
+        if not launcher.is_alive(model.config.group):
+            model.close()
+            return
+        if self._backward is None:
+            self._backward = BackwardPass(self._post_backward)
+        self._reached.append(model)
+        if is_logged:
+            model.reduction.ready.forget_earlier_passes()
+        model.pre_backward()
+        group = self._groups[model.config.group]
+        if model.phase is Phase.BACKWARD and group not in self._collectives_before:
+            for hook in group.active_join_hooks():
+                hook.notify_joined_ranks()
+            self._collectives_before[group] = private.collectives_so_far(group.group)
+
+    def _post_backward(self) -> None:
+        """6. The outermost pass has ended. All ranks have the same gradients when this returns."""
+        groups = sorted(self._collectives_before, key=attrgetter("group.group_name"))
+        try:
+            with torch.no_grad():
+                for group in groups:
+                    self._exchange(group)
+        finally:
+            self._end_pass()
+        for group in groups:
+            group.report_findings()
+
+    def _exchange(self, group: GroupState) -> None:
+        models = [each for each in self._reached if each.phase is Phase.BACKWARD and each in group.models]
+        if not models:
+            return
+        # Collectives that were not our buckets must be the model's own.
+        had_collectives = private.collectives_so_far(group.group) != self._collectives_before[group]
+        if had_collectives and not any(model.reduction.is_in_flight for model in group.models):
+            for model in models:
+                model.reduction.disable_overlap()
+        # Passes under `no_sync` may have given gradients to a model that this pass did not reach.
+        for model in group.models:
+            if model not in self._reached and model.has_gradients_to_exchange():
+                model.refresh()
+                models.append(model)
+        group.exchange(models)
+
+    def _end_pass(self, keep_newest_of: ModelState | None = None) -> None:
+        reached, self._reached, self._backward, self._collectives_before = self._reached, [], None, {}
+        for model in reached:
+            model.post_backward(keep_newest=model is keep_newest_of)
+
+    @uncompiled
+    def _post_optimizer_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+        """7. After the step and not before it, since Lightning runs backward inside `step(closure)`."""
         if not private.is_in_backward():
-            for member in self._members():
-                warn_of_unexchanged_step(member, optimizer)
+            for group in list(self._groups.values()):
+                for model in group.models:
+                    model.post_optimizer_step(optimizer)
+
+    # Other ways into a step
+
+    def sync_new_weights(self, model: ModelState) -> None:
+        """Before weights are used for training: make those that are new equal on all ranks."""
+        root = model.root()
+        if root is not None and model.params.has_new_parameters(root):
+            model.refresh()
+        if model.phase is Phase.CLOSED:
+            return
+        self._end_failed_pass()
+        join_hooks = self._groups[model.config.group].active_join_hooks()
+        for hook in join_hooks:
+            hook.pre_forward()
+        # A rank that has joined answers only at the end of backward, so under `Join` the handshake waits.
+        if not join_hooks and (model.handshake.unsynced or model.handshake.model_id is None):
+            self.run_handshake(model)
+
+    def run_handshake(self, model: ModelState) -> None:
+        """A collective, unless the ranks have agreed on the model's present parameters already."""
+        self._end_failed_pass()
+        if model.handshake.is_pending and model.phase is not Phase.CLOSED:
+            self._groups[model.config.group].run_handshake(model)
+
+    def on_gradient_before_hooks(self, model: ModelState, parameter: torch.Tensor) -> None:
+        """For a model that was registered in the middle of a pass, when this gradient was ready already."""
+        self._on_gradient(model, is_logged=False)
+        model.reduction.mark_ready(parameter)
+
+    def join_hook(self, model: ModelState, joinable: nn.Module, **settings: Any) -> JoinHook:
+        """A collective: the handshake has to come before any rank can join."""
+        model.refresh()
+        self.run_handshake(model)
+        group = self._groups[model.config.group]
+        hook = ModelJoinHook(model, joinable, group, **settings)
+        group.add_join_hook(model, hook)
+        return hook
+
+    def _end_failed_pass(self, keep_newest_of: ModelState | None = None) -> None:
+        """A pass that raises never calls `_post_backward`, so the next forward or backward cleans up."""
+        if self._backward is None or self._backward.is_running():
+            return
+        self._end_pass(keep_newest_of)
+        # It may have reached a model on some ranks only, and all must decide alike about the next pass.
+        for group in self._groups.values():
+            for model in group.models:
+                model.forget_forwards()
+
+    # Which models there are
+
+    def register(self, root: nn.Module, config: ModelConfig) -> ModelState:
+        """Not a collective: the other ranks learn of the model at its first handshake."""
+        for destroyed in [group for group in self._groups if not launcher.is_alive(group)]:
+            for model in self._groups[destroyed].models:
+                model.close()
+            del self._groups[destroyed]
+        if config.group not in self._groups:
+            self._groups[config.group] = GroupState(config.group)
+        model = ModelState(root, config, self)
+        self._groups[config.group].add(model)
+        if self._optimizer_hook is None:
+            self._optimizer_hook = register_optimizer_step_post_hook(self._post_optimizer_step)
+        return model
+
+    def unregister(self, model: ModelState) -> None:
+        """Only `ModelState.close` calls this."""
+        if model.config.group in self._groups:
+            self._groups[model.config.group].remove(model)
+        if self._optimizer_hook is not None and not self._groups_in_use():
+            self._optimizer_hook.remove()
+            self._optimizer_hook = None
+
+    def claim(self, model: ModelState) -> None:
+        self.owners.update(dict.fromkeys(map(id, model.params.parameters), model))
+
+    def release(self, model: ModelState) -> None:
+        for parameter in model.params.parameters:
+            self.owners.pop(id(parameter), None)
+
+    def close_owners_of(self, root: nn.Module) -> None:
+        """Stop exchanging the parameters of `root`, since a DDP wrapper around it now does."""
+        for model in {self.owners[id(each)] for each in root.parameters() if id(each) in self.owners}:
+            model.close()
+
+    def _groups_in_use(self) -> list[GroupState]:
+        return [group for group in self._groups.values() if group.models]
 
 
-supervisor = ProcessState()
+PROCESS = ProcessState()

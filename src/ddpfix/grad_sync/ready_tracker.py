@@ -1,8 +1,8 @@
-"""Records gradients as they arrive, and says when a bucket is complete."""
+"""Records gradients as they become ready, and predicts when a bucket has all of its gradients."""
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -11,39 +11,49 @@ from torch.autograd.graph import get_gradient_edge
 from ..torch_private import reducer as private
 from ..utils.hooks import HookSet
 
-NEVER = sys.maxsize
+_NEVER = sys.maxsize
 
 
 class ReadyTracker:
-    """The hooks only append to a list. `ring` is called when it reaches `alarm`, and in each new pass."""
+    """A hook on each parameter, which logs that its gradient is ready.
+
+    The hooks run once for every parameter in every step, so they do little else. They call `on_ready` only
+    for the first gradient of each pass, nested ones included, and when the log has the length that was given
+    to `notify_at`.
+    """
 
     def __init__(self, on_ready: Callable[[], None]) -> None:
-        self.log: list[int] = []  # indices of parameters
-        self.notify_at = NEVER
+        self.log: list[int] = []  # indices of parameters, in the order in which their gradients became ready
+        self._notify_at = _NEVER
         self._task = private.NO_BACKWARD
-        self._task_starts: list[tuple[int, int]] = []  # (position in the log, task)
+        self._task_starts: list[tuple[int, int]] = []  # (position in the log, id of the pass)
         self._on_ready = on_ready
         self._hooks = HookSet()
 
-    def listen_to(self, parameters: Sequence[torch.Tensor]) -> None:
+    def track(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Move the hooks to these parameters."""
         self._hooks.remove()
         self.clear()
         for index, parameter in enumerate(parameters):
             self._hooks.on_gradient(parameter, self._hook(index))
 
-    def clear(self) -> None:
-        self.log.clear()
+    def notify_at(self, length: int | None) -> None:
+        self._notify_at = _NEVER if length is None else length
+
+    def clear(self, *, keep_newest: bool = False) -> None:
+        # In place, since the hooks hold the list.
+        del self.log[: -1 if keep_newest else None]
         self._task_starts.clear()
-        self._task, self.notify_at = private.NO_BACKWARD, NEVER
+        self._task, self._notify_at = private.NO_BACKWARD, _NEVER
 
     def forget_earlier_passes(self) -> None:
-        """From `ring`: keep only the gradient that has just arrived."""
+        """From `on_ready`: keep only the gradient that has just become ready."""
         del self.log[:-1]
         self._task = private.task_id_reader()()
         self._task_starts[:] = [(0, self._task)]
 
     def nested(self) -> frozenset[int]:
-        """At the end of the outermost pass: what arrived in other passes."""
+        """At the end of the outermost pass: the parameters that got a gradient in a nested one."""
         outermost = private.task_id_reader()()
         spans = pairwise([*self._task_starts, (len(self.log), outermost)])
         return frozenset(
@@ -53,36 +63,41 @@ class ReadyTracker:
     def _hook(self, index: int) -> Callable[[torch.Tensor], None]:
         log, task_id = self.log, private.task_id_reader()
 
-        def arrived(parameter: torch.Tensor) -> None:
+        def mark_ready(parameter: torch.Tensor) -> None:
             log.append(index)
             if task_id() != self._task:
                 self._task = task_id()
                 self._task_starts.append((len(log) - 1, self._task))
                 self._on_ready()
-            elif len(log) >= self.notify_at:
+            elif len(log) >= self._notify_at:
                 self._on_ready()
 
-        return arrived
+        return mark_ready
 
 
-class Forecast:
-    """What earlier passes on this rank say about the next. A wrong guess costs time, never a gradient."""
+class ReadyPredictor:
+    """Predicts from this rank's earlier passes when a bucket has all the gradients that it will get.
+
+    A wrong prediction costs only time: `late` finds each gradient that became ready after its bucket was
+    launched, and those get an all-reduce of their own.
+    """
 
     def __init__(self) -> None:
-        self._most_arrivals: dict[int, int] = {}  # where more than one
-        self._skippable: set[int] = set()
-        self._unpredictable: set[int] = set()
+        self._max_counts: dict[int, int] = {}  # of the parameters that got several gradients in one pass
+        self._skippable: set[int] = set()  # got no gradient in some pass
+        self._unpredictable: set[int] = set()  # were predicted to get none, and got one
         self.begin()
 
     def begin(self) -> None:
+        """Forget the pass that was running, and keep what was learned."""
         self._counts: Counter[int] = Counter()
-        self._counted = 0
-        self._awaited: list[int] | None = None
+        self._counted = 0  # how much of the log is in `_counts`
+        self._awaited: list[int] | None = None  # what the next bucket lacks, once `missing_from` has looked
         self._skipped: set[int] = set()
-        self._counts_when_sent: list[list[int | None]] = []
+        self._counts_at_launch: list[list[int | None]] = []
 
-    def guess_skipped(self, parameters: Sequence[torch.Tensor], planned: frozenset[int]) -> None:
-        """Do not wait for what this pass will not reach, or nothing would leave until it ends."""
+    def predict_skipped(self, parameters: Sequence[torch.Tensor], planned: frozenset[int]) -> None:
+        """Find the parameters that this pass will not reach, so that no bucket waits for them."""
         with torch.enable_grad():
             for index in (self._skippable & planned) - self._unpredictable:
                 parameter = parameters[index]
@@ -90,24 +105,24 @@ class Forecast:
                     self._skipped.add(index)
 
     def missing_from(self, bucket: list[int], log: list[int], settled: int) -> int:
-        """How many gradients the next bucket still waits for, given the first `settled` of the log."""
+        """How many gradients the next bucket still lacks, given the first `settled` entries of the log."""
         self._count(log, settled)
-        count, most = self._counts.get, self._most_arrivals.get
+        count, most = self._counts.get, self._max_counts.get
         if self._awaited is None:
             self._awaited = [index for index in bucket if index not in self._skipped]
         self._awaited = [index for index in self._awaited if count(index, 0) < most(index, 1)]
         return len(self._awaited)
 
-    def sent(self, bucket: list[int]) -> None:
-        self._counts_when_sent.append(list(map(self._counts.get, bucket)))
+    def record_launch(self, bucket: list[int]) -> None:
+        self._counts_at_launch.append(list(map(self._counts.get, bucket)))
         self._awaited = None
 
     def late(self, buckets: list[list[int]], log: list[int]) -> set[int]:
-        """What arrived after its bucket had left."""
+        """The parameters whose gradient became ready after their bucket was launched."""
         late: set[int] = set()
-        if self._counts_when_sent:
+        if self._counts_at_launch:
             self._count(log, len(log))
-        for bucket, before in zip(buckets, self._counts_when_sent, strict=False):
+        for bucket, before in zip(buckets, self._counts_at_launch, strict=False):
             after = list(map(self._counts.get, bucket))
             if after != before:
                 late.update(
@@ -116,11 +131,13 @@ class Forecast:
         self._unpredictable |= late & self._skipped
         return late
 
-    def learn(self, counts: Counter[int], absent: Iterable[int]) -> None:
-        self._skippable.update(absent)
+    def learn(self, log: list[int], parameter_count: int) -> None:
+        """From a pass that has ended."""
+        counts = Counter(log)
+        self._skippable.update(index for index in range(parameter_count) if index not in counts)
         for index, count in counts.items():
-            if count > self._most_arrivals.get(index, 1):
-                self._most_arrivals[index] = count
+            if count > self._max_counts.get(index, 1):
+                self._max_counts[index] = count
 
     def _count(self, log: list[int], settled: int) -> None:
         self._counts.update(log[self._counted : settled])

@@ -1,196 +1,264 @@
 """Averages one model's gradients: in buckets while backward runs, and whatever is left when it ends."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from ..comm import collectives
-from ..comm.channel import Channel
-from ..torch_private.reducer import gradient_hook_count
-from .audit import FIRST_STEPS, is_audited
+from ..comm.channel import END_OF_BACKWARD, Channel
+from ..reporting import debug
+from ..reporting.wording import listed
+from ..torch_private.reducer import CommHook, gradient_hook_count
 from .buckets import Buckets, make_buckets
-from .keywords import Settings
-from .ready_tracker import NEVER, Forecast, ReadyTracker
+from .keywords import SyncSettings
+from .param_table import ParamTable
+from .ready_tracker import ReadyPredictor, ReadyTracker
+from .schedule import FIRST_STEPS, is_check_step
+from .status import GradKind
 
-# The state of one gradient. Between ranks, the highest wins.
-ABSENT, SPARSE, DENSE, LATE = range(4)
-_OCCASION = "the end of backward"
-_CACHES_BY_BUCKET = ("error_dict", "p_memory_dict", "q_memory_dict")  # PowerSGD's
+_POWER_SGD_CACHES = ("error_dict", "p_memory_dict", "q_memory_dict")  # by the index of a bucket
+_AFTER_ALL_OTHERS = 2.0  # positions in the order of readiness are fractions of at most 1
 
 
 class _Routes(NamedTuple):
-    """Which way each gradient takes, given the states of all ranks."""
+    """How each gradient is sent, as indices of parameters. All ranks derive the same from `kinds`."""
 
-    states: bytes
+    kinds: bytes  # each parameter's highest `GradKind` on any rank
     dense: frozenset[int]
-    aside: list[int]  # late, or in no bucket
+    unbucketed: list[int]  # dense, but late or in no bucket, so they get an all-reduce of their own
     sparse: list[int]
     unused: list[int]  # in a bucket, though no rank has a gradient
 
 
 class Reduction:
-    def __init__(self, group: Any, settings: Settings, on_ready: Callable[[], None]) -> None:
-        self._group, self._settings = group, settings
+    """One model's buckets, and the gradients that go around them.
+
+    It knows what to send. `GroupState` says when, since only it sees all models of the group: see
+    [Note: Order of collectives]. There are no buckets until the end of the first step has shown which
+    parameters get gradients, and in which order.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        settings: SyncSettings,
+        on_ready: Callable[[], None],
+        label: Callable[[], str],
+    ) -> None:
+        """`label()` names the model and the step in the debug log."""
+        self._group, self._settings, self._label = group, settings, label
         self.ready = ReadyTracker(on_ready)
-        self.buckets: Buckets | None = None
-        self.is_spoiled = False  # the buckets cannot be used again, though some may be in flight
-        self._routes: _Routes | None = None
-        self._recent: set[int] = set()
-        self._has_planned = False
-        self.listen_to([])
+        self.is_stale = False  # the buckets cannot be used again, though some may be in flight
+        self.can_overlap = True  # whether buckets may be launched while backward runs
+        self._buckets: Buckets | None = None
+        self._routes: _Routes | None = None  # the last step's, which the next one usually shares
+        self._recently_used: set[int] = set()  # since the last check step
+        self._has_had_buckets = False
+        self._predictor = ReadyPredictor()
+        self._parameters: Sequence[torch.Tensor] = ()
+        self._names: Sequence[str] = ()
 
-    def listen_to(self, parameters: Sequence[torch.Tensor]) -> None:
-        self._parameters = parameters
-        self._forecast = Forecast()
-        self.ready.listen_to(parameters)
-        self.spoil()
+    def track(self, params: ParamTable) -> None:
+        """Start over with these parameters."""
+        self._parameters, self._names = params.parameters, params.names
+        self._predictor = ReadyPredictor()
+        self.ready.track(params.parameters)
+        self._invalidate()
 
-    def spoil(self) -> None:
-        self.is_spoiled = self.buckets is not None
+    def set_comm_hook(self, hook: CommHook | None) -> None:
+        self._settings.comm_hook = hook
+        self._invalidate()
+
+    def disable_overlap(self) -> None:
+        """For a model whose backward has collectives of its own, which buckets must not get between."""
+        self.can_overlap = False
+
+    def _invalidate(self) -> None:
+        # Other ranks may have launched buckets of this layout, so it is kept until the ranks have agreed.
+        self.is_stale = self._buckets is not None
+
+    def drop_buckets(self) -> None:
+        self._buckets, self.is_stale, self._routes = None, False, None
 
     @property
     def is_in_flight(self) -> bool:
-        return self.buckets is not None and self.buckets.sent > 0
+        return self._buckets is not None and self._buckets.launched > 0
 
     @property
-    def has_early_buckets(self) -> bool:
-        return self.buckets is not None and self.buckets.can_send_early
+    def has_early_left(self) -> bool:
+        return self._buckets is not None and self._buckets.has_early_left
 
-    def begin(self) -> None:
-        self._forecast.begin()
-        if self.buckets is not None and self.has_early_buckets and not self.is_spoiled:
-            self._forecast.guess_skipped(self._parameters, self.buckets.planned)
+    @property
+    def holds_only_copy(self) -> bool:
+        """Whether some of this pass's gradients exist only in buckets that are in flight."""
+        return not self.is_stale and self._buckets is not None and bool(self._buckets.consumed)
 
-    def end(self) -> None:
-        self.ready.clear()
-        self._forecast.begin()
-        if self.is_in_flight:  # the pass raised
-            self.spoil()
+    # While backward runs
 
-    def learn(self, counts: Counter[int]) -> None:
-        self._forecast.learn(counts, (index for index in range(len(self._parameters)) if index not in counts))
+    def pre_backward(self) -> None:
+        """Only for a pass that will end with an exchange."""
+        if self._buckets is not None and self._buckets.has_early_left and not self.is_stale:
+            self._predictor.predict_skipped(self._parameters, self._buckets.planned)
 
-    def send_complete_buckets(self) -> None:
-        log, buckets = self.ready.log, self.buckets
+    def mark_ready(self, parameter: torch.Tensor) -> None:
+        """Log a gradient that became ready before the hooks were set."""
+        self.ready.log.extend(index for index, each in enumerate(self._parameters) if each is parameter)
+
+    def launch_ready_buckets(self) -> None:
+        """Launch early buckets up to the first that lacks a gradient, and arrange to be called again."""
+        log, buckets = self.ready.log, self._buckets
         # The newest gradient is not final if a hook of the user's comes after ours.
         settled = len(log) - (bool(log) and gradient_hook_count(self._parameters[log[-1]]) > 1)
-        while buckets is not None and buckets.can_send_early:
-            contents = buckets.contents[buckets.sent]
-            if missing := self._forecast.missing_from(contents, log, settled):
-                self.ready.notify_at = settled + missing
+        while buckets is not None and buckets.has_early_left:
+            contents = buckets.contents[buckets.launched]
+            if missing := self._predictor.missing_from(contents, log, settled):
+                self.ready.notify_at(settled + missing)
                 return
-            buckets.send_next()
-            self._forecast.sent(contents)
-        self.ready.notify_at = NEVER
+            buckets.launch_next()
+            self._predictor.record_launch(contents)
+        self.ready.notify_at(None)
 
-    def catch_up(self, is_spoiled: bool) -> None:
-        """Some rank has sent buckets, and only the last may be left unsent."""
-        if self.buckets is not None:
-            self.buckets.pad() if is_spoiled else self.buckets.send_early_ones()
+    # When backward has ended
 
-    def drop_buckets(self) -> None:
-        self.buckets, self.is_spoiled, self._routes = None, False, None
+    def launch_early_buckets(self, *, as_zeros: bool = False) -> None:
+        """Launch all the early buckets that are left, ready or not."""
+        if self._buckets is not None and as_zeros:
+            self._buckets.launch_early_as_zeros()
+        elif self._buckets is not None:
+            self._buckets.launch_early()
 
-    def states(self) -> bytes:
-        gradients = [parameter.grad for parameter in self._parameters]
-        states = bytearray(
-            [ABSENT if each is None else SPARSE if each.is_sparse else DENSE for each in gradients]
+    def learn_from_pass(self) -> None:
+        self._predictor.learn(self.ready.log, len(self._parameters))
+
+    def gradient_kinds(self) -> bytes:
+        """This rank's `GradKind` for each parameter."""
+        absent, sparse, dense = GradKind.ABSENT.value, GradKind.SPARSE.value, GradKind.DENSE.value
+        kinds = bytearray(
+            [
+                absent if (gradient := each.grad) is None else sparse if gradient.is_sparse else dense
+                for each in self._parameters
+            ]
         )
-        if self.buckets is not None and not self.is_spoiled:
-            for index in self.buckets.consumed:
-                states[index] = DENSE
-            for index in self._forecast.late(self.buckets.contents, self.ready.log):
-                states[index] = LATE
-        return bytes(states)
+        if self._buckets is not None and not self.is_stale:
+            for index in self._buckets.consumed:
+                kinds[index] = GradKind.DENSE
+            for index in self._predictor.late(self._buckets.contents, self.ready.log):
+                kinds[index] = GradKind.LATE
+        return bytes(kinds)
 
-    def average(self, states: bytes, channel: Channel, step: int) -> None:
-        routes = self._route(states)
-        if self.buckets is None and routes.dense:
-            self._plan(routes.dense, channel)
-            routes = self._route(states)
-        parameters, buckets = self._parameters, self.buckets
-        aside = [_take_dense(parameters[index]) for index in routes.aside]
+    def average(self, kinds: bytes, channel: Channel, step: int) -> None:
+        """Leave the mean over ranks in each `.grad`, and None where no rank has one. All ranks call it."""
+        routes = self._route(kinds)
+        if self._buckets is None and routes.dense:
+            self._rebuild_buckets(routes.dense, channel)
+            routes = self._route(kinds)
+        parameters = self._parameters
+        # These are taken out first, since the buckets are about to overwrite `.grad`.
+        unbucketed = [_take_dense(parameters[index]) for index in routes.unbucketed]
         sparse = [_take(parameters[index]) for index in routes.sparse]
-        if buckets is not None:
-            buckets.finish(unwanted={*routes.unused, *routes.aside, *routes.sparse})
-        collectives.average(aside, self._group)
-        for index, gradient in zip(routes.aside, aside, strict=True):
-            # A view's bucket holds what came in time. Otherwise `.grad` kept all of it.
-            in_bucket = parameters[index].grad if self._settings.as_views else None
-            parameters[index].grad = gradient if in_bucket is None else in_bucket.add_(gradient)
+        if self._buckets is not None:
+            self._buckets.finish(unwanted={*routes.unused, *routes.unbucketed, *routes.sparse})
+        if unbucketed:
+            self._average_unbucketed(routes.unbucketed, unbucketed)
         for index in routes.unused:
             parameters[index].grad = None
         if sparse:
             self._average_sparse(routes.sparse, sparse, channel)
-        del buckets
-        self._revise_plan(routes, channel, step)
+        self._revise_buckets(routes, channel, step)
 
-    def _route(self, states: bytes) -> _Routes:
-        if self._routes is None or self._routes.states != states:
-            planned = self.buckets.planned if self.buckets else frozenset()
-            dense = frozenset(index for index, state in enumerate(states) if state >= DENSE)
+    def post_backward(self, *, keep_newest: bool) -> None:
+        """After every pass, also one that raised. `keep_newest`: that gradient belongs to the next pass."""
+        self.ready.clear(keep_newest=keep_newest)
+        self._predictor.begin()
+        if self.is_in_flight:  # the pass raised
+            self._invalidate()
+
+    def _route(self, kinds: bytes) -> _Routes:
+        if self._routes is None or self._routes.kinds != kinds:
+            planned = self._buckets.planned if self._buckets else frozenset()
+            absent, sparse, late = GradKind.ABSENT, GradKind.SPARSE, GradKind.LATE
+            dense = frozenset(index for index, kind in enumerate(kinds) if kind > sparse)
             self._routes = _Routes(
-                states,
+                kinds,
                 dense,
-                aside=sorted(index for index in dense if states[index] == LATE or index not in planned),
-                sparse=[index for index, state in enumerate(states) if state == SPARSE],
-                unused=[index for index in planned if states[index] == ABSENT],
+                unbucketed=sorted(index for index in dense if kinds[index] == late or index not in planned),
+                sparse=[index for index, kind in enumerate(kinds) if kind == sparse],
+                unused=[index for index in planned if kinds[index] == absent],
             )
-            self._recent |= dense
+            self._recently_used |= dense
         return self._routes
+
+    def _average_unbucketed(self, indices: list[int], gradients: list[torch.Tensor]) -> None:
+        what = f"{self._label()}, {self._listed(indices)} outside the buckets" if debug.is_on else ""
+        collectives.average(gradients, self._group, what)
+        for index, gradient in zip(indices, gradients, strict=True):
+            parameter = self._parameters[index]
+            # With views, the bucket took the part that was ready in time, and `gradient` is only the rest.
+            in_bucket = parameter.grad if self._settings.as_views else None
+            parameter.grad = gradient if in_bucket is None else in_bucket.add_(gradient)
 
     def _average_sparse(
         self, indices: list[int], gradients: list[torch.Tensor | None], channel: Channel
     ) -> None:
         gradients = [None if gradient is None else gradient.coalesce() for gradient in gradients]
-        sizes = channel.gather([collectives.sparse_size(gradient) for gradient in gradients], _OCCASION)
+        own_sizes = [collectives.sparse_size(gradient) for gradient in gradients]
+        sizes = channel.all_gather(own_sizes, "the sizes of sparse gradients", END_OF_BACKWARD)
         for position, (index, gradient) in enumerate(zip(indices, gradients, strict=True)):
-            parameter, sizes_by_rank = self._parameters[index], [each[position] for each in sizes]
-            parameter.grad = collectives.average_sparse(parameter, gradient, sizes_by_rank, self._group)
+            parameter, by_rank = self._parameters[index], [each[position] for each in sizes]
+            what = f"{self._label()}, the sparse gradient of {self._names[index]}" if debug.is_on else ""
+            parameter.grad = collectives.average_sparse(parameter, gradient, by_rank, self._group, what)
 
-    def _revise_plan(self, routes: _Routes, channel: Channel, step: int) -> None:
-        planned = self.buckets.planned if self.buckets else frozenset()
-        wanted = planned.union(routes.aside) if routes.aside else planned
-        if step >= FIRST_STEPS and is_audited(step):
+    def _revise_buckets(self, routes: _Routes, channel: Channel, step: int) -> None:
+        """Add the parameters that had no bucket. On check steps, drop those that are no longer used."""
+        planned = self._buckets.planned if self._buckets else frozenset()
+        wanted = planned.union(routes.unbucketed) if routes.unbucketed else planned
+        if step >= FIRST_STEPS and is_check_step(step):
             if self._settings.comm_hook is None and step > FIRST_STEPS:
-                wanted &= self._recent  # zeros for what is never used would still fill the network
-            self._recent = set(routes.dense)
+                wanted &= self._recently_used  # all-reducing zeros for the others would waste bandwidth
+            self._recently_used = set(routes.dense)
         if wanted != planned:
-            self._plan(wanted, channel)
+            self._rebuild_buckets(wanted, channel)
 
-    def _plan(self, wanted: frozenset[int], channel: Channel) -> None:
-        """Lay out buckets in the order in which the ranks' gradients arrive."""
+    def _rebuild_buckets(self, wanted: frozenset[int], channel: Channel) -> None:
+        """Lay out buckets in the order in which gradients become ready on the rank where they come latest."""
         hook = self._settings.comm_hook
-        sparse = (
-            {index for index, state in enumerate(self._routes.states) if state == SPARSE}
-            if self._routes
-            else ()
-        )
-        # A comm hook should see every gradient, and may keep state for each bucket, so it gets one layout.
-        spare = [index for index, each in enumerate(self._parameters) if hook and each.requires_grad]
-        orders = channel.gather(
-            (self.ready.log, [index for index in spare if index not in sparse]), _OCCASION
-        )
-        when = _fractions(self.buckets.order if self.buckets else [])
-        arrived: dict[int, float] = {}
-        for log, trainable in orders:
-            wanted = wanted.union(trainable)
+        # A comm hook may keep state for each bucket, so its first layout has all that may ever need a place.
+        sparse = set(self._routes.sparse if self._routes else ())
+        trainable = [index for index, each in enumerate(self._parameters) if hook and each.requires_grad]
+        own = self.ready.log, [index for index in trainable if index not in sparse]
+        latest: dict[int, float] = {}
+        for log, reserved in channel.all_gather(own, "the order of gradients", END_OF_BACKWARD):
+            wanted = wanted.union(reserved)
             for index, fraction in _fractions(log).items():
-                arrived[index] = max(fraction, arrived.get(index, 0))
-        when |= arrived
+                latest[index] = max(fraction, latest.get(index, 0))
+        # A parameter that no rank used in this pass keeps its place.
+        position = _fractions(self._buckets.order if self._buckets else []) | latest
         self.drop_buckets()
         if wanted:
-            order = sorted(wanted, key=lambda index: (when.get(index, 2), -index))
-            self.buckets = make_buckets(self._parameters, order, self._group, self._settings)
-        if hook and self._has_planned:
-            for cache in _CACHES_BY_BUCKET:
-                getattr(hook[0], cache, {}).clear()
-        self._has_planned = True
+            order = sorted(wanted, key=lambda index: (position.get(index, _AFTER_ALL_OTHERS), -index))
+            self._buckets = make_buckets(self._parameters, order, self._group, self._settings, self._label)
+        if debug.is_on:
+            self._log_layout()
+        if hook and self._has_had_buckets:
+            for cache in _POWER_SGD_CACHES:
+                getattr(hook.state, cache, {}).clear()
+        self._has_had_buckets = True
+
+    def _log_layout(self) -> None:
+        if self._buckets is None:
+            debug.log(f"layout: {self._label()}, no buckets")
+            return
+        for bucket, indices in enumerate(self._buckets.contents):
+            debug.log(f"layout: {self._label()}, {self._buckets.describe(bucket)}: {self._listed(indices)}")
+
+    def _listed(self, indices: Sequence[int]) -> str:
+        return listed(self._names[index] for index in indices)
 
 
 def _fractions(order: Sequence[int]) -> dict[int, float]:
+    """How far through `order` each index last comes, so that orders of different lengths can be compared."""
     return {index: (position + 1) / len(order) for position, index in enumerate(order)}
 
 
@@ -203,10 +271,5 @@ def _take_dense(parameter: torch.Tensor) -> torch.Tensor:
     gradient = _take(parameter)
     if gradient is None:
         return torch.zeros_like(parameter)
-    # A view still belongs to its bucket, which is about to be filled.
+    # A copy, since the gradient may be a view of a bucket that is about to be filled.
     return gradient.to_dense() if gradient.is_sparse else gradient.clone()
-
-
-def union(states: Sequence[bytes]) -> bytes:
-    distinct = set(states)
-    return states[0] if len(distinct) == 1 else bytes(map(max, *distinct))

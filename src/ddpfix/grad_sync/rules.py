@@ -1,6 +1,7 @@
-"""Every finding that the DDP engine can make."""
+"""Every finding that the DDP engine can make. A monitor's rule is in the monitor's own file."""
 
 from ..reporting import Rule
+from .monitors import MONITORS
 
 UNUSED_PARAMETER = Rule(
     name="unused-parameter",
@@ -71,46 +72,6 @@ IDLE_GPUS = Rule(
     remedy='Send the batch and its labels to "cuda": the model follows. To stay, pass skip=("idle-gpus",).',
     patched=False,
 )
-NEVER_TRAINED = Rule(
-    name="never-trained",
-    what="No rank has given a trainable parameter a gradient in the first steps.",
-    why="That may be a bug in the model, such as a stray detach(), which stock DDP would have stopped at.",
-    example="self.pooler = nn.Linear(768, 768)  # and forward never calls it",
-    remedy="Use it in the loss, remove it, or freeze it with requires_grad_(False).",
-    patched=False,
-)
-WEIGHTS_DRIFT = Rule(
-    name="weights-drift",
-    what="The ranks no longer hold the same weights.",
-    why="The gradients agree, so something else changed the weights on some ranks only.",
-    example="if loss < 10: optimizer.step()",
-    remedy="Step the optimizer and load checkpoints on all ranks alike, and do not write weights in forward.",
-    patched=False,
-)
-LEARNED_BUFFER = Rule(
-    name="learned-buffer",
-    what="A buffer other than batch statistics is learned from each rank's own batch.",
-    why="Every rank gets the first rank's copy, so the buffer never learns from the other ranks' data.",
-    example="self.codebook.lerp_(batch_means, 0.01)",
-    remedy="Average the update first: dist.all_reduce(batch_means), then divide by the number of ranks.",
-    patched=False,
-)
-IDENTICAL_BATCHES = Rule(
-    name="identical-batches",
-    what="All ranks train on the same batches.",
-    why="They repeat each other's work, and the result is that of one device.",
-    example="for batch in DataLoader(dataset): ...",
-    remedy="loader = ddpfix.shard(loader)",
-    patched=False,
-)
-UNEXCHANGED_STEP = Rule(
-    name="unexchanged-step",
-    what="An optimizer stepped on gradients that were not exchanged.",
-    why="Each rank applied its own gradient, so the weights now differ between ranks.",
-    example="with model.no_sync():\n    model(x).backward()\noptimizer.step()",
-    remedy="Run the last forward and backward before each step through model(...), outside no_sync().",
-    patched=False,
-)
 LATE_BROADCAST = Rule(
     name="late-broadcast",
     what="Weights that differ between ranks were used before ddpfix could make them equal.",
@@ -147,16 +108,11 @@ RULES = (
     MODEL_ON_OTHER_GPU,
     BATCH_ON_OTHER_GPU,
     IDLE_GPUS,
-    NEVER_TRAINED,
-    WEIGHTS_DRIFT,
-    LEARNED_BUFFER,
-    IDENTICAL_BATCHES,
-    UNEXCHANGED_STEP,
+    *(monitor.rule for monitor in MONITORS),
     LATE_BROADCAST,
     UNSUPERVISED_DDP,
     NO_HOST_GROUP,
 )
 
 SUPERVISION = "supervised-reduction"
-_WATCHES = (IDLE_GPUS, NEVER_TRAINED, WEIGHTS_DRIFT, LEARNED_BUFFER, IDENTICAL_BATCHES, UNEXCHANGED_STEP)
-SAFEGUARDS = (SUPERVISION, *(rule.name for rule in _WATCHES))
+SAFEGUARDS = (SUPERVISION, IDLE_GPUS.name, *(monitor.rule.name for monitor in MONITORS))  # for `skip=`

@@ -1,124 +1,163 @@
-"""How one rank uses a model's parameters, as far as stock DDP would care."""
+"""How one rank uses a model's parameters, as far as stock DDP would care. This is only for the report."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import is_dataclass
-from typing import Any, NamedTuple
+from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
 from ..reporting import Location, calling_line
 from ..torch_private.reducer import is_in_backward
+from ..utils.autograd import nodes_behind
 from ..utils.hooks import HookSet
 from ..utils.trees import tensors_in
-from .first_uses import FirstUses
+from .first_uses import FirstUses, TensorWatcher
 from .param_table import ParamTable
+from .ready_tracker import ReadyTracker
 
-_MAX_STUDIED_CALLS = 8  # a recurrent cell may be called a thousand times on one growing graph
-_CONTAINERS, _DATACLASS, _OBJECT = range(3)  # DDP sees ever less of such a result
+_MAX_SEARCHED_CALLS = 8  # a recurrent cell may be called a thousand times on one growing graph
+
+
+class _OutputKind(IntEnum):
+    """What holds the tensors that forward returns. The higher, the less stock DDP can do with it."""
+
+    CONTAINERS = 0  # tuples, lists and dicts: DDP finds the tensors, and can route backward through them
+    DATACLASS = 1  # DDP only finds the tensors
+    OBJECT = 2  # DDP does not find them
+
+
+class _SearchedCall(NamedTuple):
+    """A call whose graph was searched, as `find_unused_parameters=True` would search it."""
+
+    reached: frozenset[int]  # the indices of the parameters that its outputs depend on
+    line: Location | None
 
 
 class Usage(NamedTuple):
-    """One backward pass on one rank. Parameters are indices into the inventory."""
+    """One backward pass on one rank. Parameters are indices into the `ParamTable`."""
 
-    skipped: tuple[int, ...] = ()
-    repeated: tuple[int, ...] = ()
-    nested: tuple[int, ...] = ()
+    skipped: tuple[int, ...] = ()  # got no gradient
+    repeated: tuple[int, ...] = ()  # got several
+    nested: tuple[int, ...] = ()  # got one in a nested pass
     outside: tuple[int, ...] = ()  # not reached from the outputs of the last forward
-    changed: tuple[int, ...] = ()
+    changed: tuple[int, ...] = ()  # unfrozen, cast, replaced or added since the first call
     nested_line: Location | None = None
     outside_line: Location | None = None
-    bypassed: bool = False
+    bypassed: bool = False  # the pass had no forward of its own
     bypass_line: Location | None = None
     defeats_search: bool = False  # DDP cannot see the outputs, or backward did not pass through them
     has_several_forwards: bool = False
     accumulates: bool = False  # there were passes under no_sync
 
 
-class Observer:
-    """Follows the calls between two backward passes. Graphs are searched only when asked to `study`."""
+class UsageTracker:
+    """Follows one model's calls from one backward pass to the next, and describes them as a `Usage`.
 
-    def __init__(self, params: ParamTable) -> None:
+    What costs time, such as a search of the autograd graph, is done only on check steps.
+    """
+
+    def __init__(self, params: ParamTable, watcher: TensorWatcher) -> None:
         self._params = params
         self._trainable = self._trainable_names()
-        self._accumulators: dict[str, Any] | None = None  # the nodes that stock DDP would listen to
+        self._accumulators: dict[str, Node] | None = None  # the nodes that stock DDP would have hooked
         self._changed: set[str] = set()
         self._nested: set[str] = set()
         self._nested_line: Location | None = None
         self._bypass_line: Location | None = None
-        self._first_uses = FirstUses()
+        self._first_uses = FirstUses(watcher)
         self._layer_hooks = HookSet()
-        self._reached: list[tuple[frozenset[int], Location | None]] = []  # by each call, with its line
-        self._shape_of_result = _CONTAINERS
-        self.accumulates = False
-        self.end_pass()
+        self._is_watching = False
+        self._searched: list[_SearchedCall] = []
+        self._output_kind = _OutputKind.CONTAINERS
+        self._last_pass: tuple[object, ...] = ()
+        self._accumulates = False
+        self.reset()
 
-    def follow(self, params: ParamTable) -> None:
-        """The parameters have changed."""
+    def set_params(self, params: ParamTable) -> None:
         self._params = params
-        self._reached = []
-        self._notice_changes()
+        self._searched, self._last_pass = [], ()
+        self._record_changes()
 
-    def end_pass(self) -> None:
+    def reset(self) -> None:
+        """Forget the calls that the last backward pass belonged to."""
         self.stop_watching()
-        self._calls = 0
-        self._is_bypassed = self.passed_through_output = False
-        self._reached = []
+        self._forwards = 0
+        self._is_bypassed = self._passed_through_output = False
+        self._searched = []
 
     def stop_watching(self) -> None:
-        self._layer_hooks.remove()
-        self._first_uses.stop()
+        """Remove the hooks that look for the user's lines. Only a check step sets any."""
+        if self._is_watching:
+            self._is_watching = False
+            self._layer_hooks.remove()
+            self._first_uses.stop()
 
-    def call_began(self, root: nn.Module, is_forward: bool, study: bool) -> None:
+    def pre_forward(self, root: nn.Module, is_forward: bool, is_check_step: bool) -> None:
         self.stop_watching()
         self._take_baseline()
-        self._calls += is_forward
+        self._forwards += is_forward
         self._is_bypassed |= not is_forward
         if not is_forward:
-            self.notice_bypass()
-        if study and self._nested and self._nested_line is None:
+            self.record_bypass()
+        if is_check_step and self._nested and self._nested_line is None:
+            self._is_watching = True
             paths = {name.rpartition(".")[0] for name in self._nested}
             layers = [module for path, module in root.named_modules() if path in paths]
             self._layer_hooks.on_calls(layers, self._layer_called)
 
-    def notice_bypass(self) -> None:
-        self._bypass_line = self._bypass_line or calling_line()
-
-    def call_ended(self, result: Any, study: bool) -> None:
-        self._layer_hooks.remove()
-        if not study or self._calls > _MAX_STUDIED_CALLS:
-            self._reached = []
+    def post_forward(self, output: object, is_check_step: bool) -> None:
+        if self._is_watching:
+            self._layer_hooks.remove()
+        if not is_check_step or self._forwards > _MAX_SEARCHED_CALLS:
+            self._searched = []
             return
-        leaves, self._shape_of_result = _leaves_behind(tensors_in(result)), _shape_of(result)
+        leaves, self._output_kind = _leaves_behind(tensors_in(output)), _kind_of(output)
         parameters = self._params.parameters
         reached = frozenset(index for index, parameter in enumerate(parameters) if id(parameter) in leaves)
-        self._reached.append((reached, calling_line()))
+        self._searched.append(_SearchedCall(reached, calling_line()))
+        self._is_watching = True
         for index, (name, parameter) in enumerate(zip(self._params.names, parameters, strict=True)):
             if index not in reached and parameter.requires_grad and name not in self._first_uses.lines:
                 self._first_uses.watch(name, parameter)
 
-    def calls_summary(self) -> tuple[object, ...]:
-        """Where this and the order of gradients are as before, so is the usage."""
-        return self._calls, self._is_bypassed, self.accumulates
+    def record_bypass(self) -> None:
+        """The line that is running trains the model without its forward."""
+        self._bypass_line = self._bypass_line or calling_line()
 
-    def usage(self, counts: Counter[int], nested: frozenset[int], study: bool) -> Usage:
+    def record_output_gradient(self) -> None:
+        self._passed_through_output = True
+
+    def record_no_sync_pass(self) -> None:
+        self._accumulates = True
+
+    def repeats_last_pass(self, ready: ReadyTracker) -> bool:
+        """Whether the calls and the order of gradients are as when `usage` last ran, and so is its answer."""
+        return (ready.log, self._forwards, self._is_bypassed, self._accumulates) == self._last_pass
+
+    def usage(self, ready: ReadyTracker, is_check_step: bool) -> Usage:
+        """At the end of the outermost backward pass."""
+        self._last_pass = list(ready.log), self._forwards, self._is_bypassed, self._accumulates
+        counts, nested = Counter(ready.log), ready.nested()
         self._take_baseline()
-        if study:
-            self._notice_changes()
+        if is_check_step:
+            self._record_changes()
         names = self._params.names
         self._nested.update(names[index] for index in nested)
-        is_bypassed = self._is_bypassed or not self._calls
+        is_bypassed = self._is_bypassed or not self._forwards
         if is_bypassed:
-            self.notice_bypass()  # the line of backward, unless a better one is known
+            self.record_bypass()  # the line of backward, unless a better one is known
         outside, defeats_search = [], False
-        if self._reached and not is_bypassed:
-            outside = sorted(counts.keys() - self._reached[-1][0] - nested)
-            # DDP gives what was reached but left out an empty gradient, by way of the outputs.
-            can_fill_in = self.passed_through_output and self._shape_of_result == _CONTAINERS
-            is_stranded = not can_fill_in and not self._reached[-1][0] <= counts.keys()
-            defeats_search = is_stranded or self._shape_of_result == _OBJECT
+        if self._searched and not is_bypassed:
+            outside = sorted(counts.keys() - self._searched[-1].reached - nested)
+            # DDP waits for every parameter that the outputs depend on. If the loss leaves an output out, DDP
+            # can give its parameters an empty gradient, but only when backward passes through the others.
+            can_fill_in = self._passed_through_output and self._output_kind == _OutputKind.CONTAINERS
+            waits_for_ever = not can_fill_in and not self._searched[-1].reached <= counts.keys()
+            defeats_search = waits_for_ever or self._output_kind == _OutputKind.OBJECT
         return Usage(
             skipped=tuple(i for i, name in enumerate(names) if i not in counts and name in self._trainable),
             repeated=tuple(sorted(index for index, count in counts.items() if count > 1)),
@@ -132,19 +171,19 @@ class Observer:
             bypassed=is_bypassed,
             bypass_line=self._bypass_line if is_bypassed else None,
             defeats_search=defeats_search,
-            has_several_forwards=self._calls > 1,
-            accumulates=self.accumulates,
+            has_several_forwards=self._forwards > 1,
+            accumulates=self._accumulates,
         )
 
     def _line_that_uses(self, index: int) -> Location | None:
-        earlier_call = next((line for reached, line in self._reached if index in reached), None)
+        earlier_call = next((line for reached, line in self._searched if index in reached), None)
         return self._first_uses.lines.get(self._params.names[index], earlier_call)
 
     def _trainable_names(self) -> set[str]:
         pairs = zip(self._params.names, self._params.parameters, strict=True)
         return {name for name, parameter in pairs if parameter.requires_grad}
 
-    def _current_accumulators(self) -> dict[str, Any]:
+    def _current_accumulators(self) -> dict[str, Node]:
         pairs = zip(self._params.names, self._params.parameters, strict=True)
         with torch.enable_grad():
             return {
@@ -154,12 +193,13 @@ class Observer:
             }
 
     def _take_baseline(self) -> None:
-        # Lazy layers are not yet there to be listened to, and DDP asks for a dry run first.
+        """Record what DDP's constructor would have hooked. It refuses lazy layers, so wait for those."""
         if self._accumulators is None and not self._params.lazy:
             self._accumulators = self._current_accumulators()
             self._trainable |= self._accumulators.keys()
 
-    def _notice_changes(self) -> None:
+    def _record_changes(self) -> None:
+        """A parameter that is cast or replaced gets a new accumulator, on which stock DDP has no hook."""
         if self._accumulators is not None:
             for name, node in self._current_accumulators().items():
                 if self._accumulators.setdefault(name, node) is not node:
@@ -167,27 +207,20 @@ class Observer:
                     self._changed.add(name)
 
     def _layer_called(self, args: object) -> None:
+        # A reentrant checkpoint runs its first forward under no_grad.
         if not torch.is_grad_enabled() and not is_in_backward():
             self._nested_line = calling_line()
 
 
-def _shape_of(result: Any) -> int:
-    if isinstance(result, torch.Tensor) or not any(each.requires_grad for each in tensors_in(result)):
-        return _CONTAINERS
-    if isinstance(result, list | tuple | dict):
-        return max(map(_shape_of, result.values() if isinstance(result, dict) else result))
-    return _DATACLASS if is_dataclass(result) else _OBJECT
+def _kind_of(output: object) -> _OutputKind:
+    if isinstance(output, torch.Tensor) or not any(each.requires_grad for each in tensors_in(output)):
+        return _OutputKind.CONTAINERS
+    if isinstance(output, list | tuple | dict):
+        return max(map(_kind_of, output.values() if isinstance(output, dict) else output))
+    return _OutputKind.DATACLASS if is_dataclass(output) else _OutputKind.OBJECT
 
 
 def _leaves_behind(outputs: Iterable[torch.Tensor]) -> set[int]:
     """The ids of the leaf tensors that stock DDP's search would find."""
-    nodes: list[Any] = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    seen, leaves = set(nodes), set()
-    for node in nodes:
-        if hasattr(node, "variable"):
-            leaves.add(id(node.variable))
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    return leaves
+    nodes = nodes_behind(output.grad_fn for output in outputs)
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import random
-import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
@@ -12,6 +11,8 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from ..comm import launcher
+from ..reporting import debug
+from ..utils.random_state import global_generators, is_generator, saved_state
 
 Loader = TypeVar("Loader", bound=DataLoader[Any])
 
@@ -31,17 +32,20 @@ def shard(loader: Loader) -> Loader:
     if not launcher.has_several_ranks() or _is_split_already(loader):
         return loader
     _check_can_split(loader)
+    debug.configure()  # a script may call this before `prepare`
     if not launcher.is_waiting_for_framework():
         launcher.default_group(None)
     sharded = copy.copy(loader)
-    # Past DataLoader's __setattr__, which refuses a new sampler. Persistent workers belong to the original.
+    # DataLoader's __setattr__ refuses a new sampler. `_iterator` holds the original's persistent workers.
     vars(sharded).update(_samplers_for(loader), _iterator=None)
     return sharded
 
 
 def _is_split_already(loader: DataLoader[Any]) -> bool:
     is_accelerates = type(loader).__module__.startswith("accelerate.")
-    return is_accelerates or any(isinstance(each, _Epochs) for each in (loader.sampler, loader.batch_sampler))
+    return is_accelerates or any(
+        isinstance(each, _EpochSampler) for each in (loader.sampler, loader.batch_sampler)
+    )
 
 
 def _check_can_split(loader: DataLoader[Any]) -> None:
@@ -81,9 +85,11 @@ def _source_of(loader: DataLoader[Any]) -> Any:
 def _samplers_for(loader: DataLoader[Any]) -> dict[str, Any]:
     source, batches = _source_of(loader), loader.batch_sampler
     if isinstance(source, DistributedSampler):
-        share: _Epochs = _Epochs(source)
+        share: _EpochSampler = _EpochSampler(source)
     else:
-        share = _Share(source, _shared_seed(source), drops_rest=bool(getattr(batches, "drop_last", False)))
+        share = _ShardSampler(
+            source, _shared_seed(source), drops_rest=bool(getattr(batches, "drop_last", False))
+        )
     if batches is None:
         return {"sampler": share}
     if source is batches:
@@ -98,6 +104,8 @@ def _shared_seed(sampler: Any) -> int:
     seeds = [generator.initial_seed() if isinstance(generator, torch.Generator) else torch.initial_seed()]
     if not launcher.has_group():
         return 0
+    if debug.is_on:
+        debug.log("broadcast from rank 0: the seed of ddpfix.shard")
     if not launcher.can_send_from(torch.device("cpu"), None):
         gpu = torch.cuda.current_device() or launcher.number("LOCAL_RANK")
         gpu = (dist.get_rank() if gpu is None else gpu) % torch.cuda.device_count()
@@ -108,8 +116,11 @@ def _shared_seed(sampler: Any) -> int:
     return seeds[0]
 
 
-class _Epochs(DistributedSampler[Any]):
-    """Counts the epochs by itself. Being a DistributedSampler, Lightning does not split it again."""
+class _EpochSampler(DistributedSampler[Any]):
+    """Calls `set_epoch` on the user's DistributedSampler before each epoch, so that it reshuffles.
+
+    It is a DistributedSampler itself, so that Lightning does not split the loader again.
+    """
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -119,7 +130,7 @@ class _Epochs(DistributedSampler[Any]):
         return len(self.source)
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, since DataLoader makes iterators that it never uses.
+        # A generator counts the epoch only once it is read. DataLoader makes iterators that it never reads.
         epoch, self.epoch = self.epoch, self.epoch + 1
         yield from self._order(epoch)
 
@@ -132,8 +143,8 @@ class _Epochs(DistributedSampler[Any]):
         return self.source
 
 
-class _Share(_Epochs):
-    """Every rank draws the whole order with the same random numbers, and keeps its own part."""
+class _ShardSampler(_EpochSampler):
+    """One rank's part of any other sampler. All ranks draw the whole order from the same seed."""
 
     def __init__(self, source: Any, seed: int, drops_rest: bool) -> None:
         self.source, self.seed, self.epoch, self.drop_last = source, seed, 0, drops_rest
@@ -149,13 +160,14 @@ class _Share(_Epochs):
         if hasattr(self.source, "set_epoch"):
             self.source.set_epoch(epoch)
         with _seeded(random.Random(f"{self.seed} {epoch}").getrandbits(32), self.source):
-            # A batch sampler may hand out one list again and again.
+            # Lists are copied, since a batch sampler may refill and yield the same one.
             order = [list(item) if isinstance(item, list) else item for item in self.source]
         rank, ranks = _position()
         return (order[(rank + ranks * turn) % len(order)] for turn in range(self._share_of(len(order))))
 
 
 def _position() -> tuple[int, int]:
+    """This rank, and the number of ranks."""
     if launcher.has_group():
         return dist.get_rank(), dist.get_world_size()
     if launcher.number("RANK") is None or launcher.number("WORLD_SIZE") is None:
@@ -167,32 +179,22 @@ def _position() -> tuple[int, int]:
 
 @contextlib.contextmanager
 def _seeded(seed: int, sampler: Any) -> Iterator[None]:
-    """Every source of randomness that a sampler may draw from, put back afterwards."""
-    sources: list[Any] = [torch.default_generator, random, *_generators_in(sampler)]
-    if "numpy" in sys.modules:
-        sources.append(sys.modules["numpy"].random)
+    """Seed every generator that the sampler may draw from, and restore their states afterwards."""
     with contextlib.ExitStack() as undo:
-        for source in sources:
-            if isinstance(source, torch.Generator):
-                undo.callback(source.set_state, source.get_state())
-                source.manual_seed(seed)
-            elif hasattr(getattr(source, "bit_generator", None), "state"):
-                bits = source.bit_generator
-                undo.callback(setattr, bits, "state", bits.state)
-                bits.state = type(bits)(seed).state
-            elif hasattr(source, "getstate"):
-                undo.callback(source.setstate, source.getstate())
-                source.seed(seed)
-            else:
-                undo.callback(source.set_state, source.get_state())
-                source.seed(seed)
+        for generator in (*global_generators(), *_generators_in(sampler)):
+            undo.callback(saved_state(generator))
+            if isinstance(generator, torch.Generator):
+                generator.manual_seed(seed)
+            elif hasattr(generator, "seed"):
+                generator.seed(seed)
+            else:  # NumPy's `Generator`
+                generator.bit_generator.state = type(generator.bit_generator)(seed).state
         yield
 
 
 def _generators_in(sampler: Any, depth: int = 2) -> Iterator[Any]:
     for held in getattr(sampler, "__dict__", {}).values():
-        is_numpys = type(held).__module__.startswith("numpy.random") and hasattr(held, "shuffle")
-        if is_numpys or isinstance(held, torch.Generator | random.Random):
+        if is_generator(held):
             yield held
         elif depth and isinstance(held, torch.utils.data.Sampler):
             yield from _generators_in(held, depth - 1)

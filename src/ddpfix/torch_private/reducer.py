@@ -1,17 +1,18 @@
-"""The private names of DDP, of its reducer and of the autograd engine that supervision relies on.
+"""The private names of DDP, of its reducer and of the autograd engine that the gradient exchange uses.
 
-Each is looked up when it is used, so that a torch without one still imports and falls back.
+Each is looked up when it is used, so that on a torch without one, ddpfix still imports and runs stock DDP.
 """
 
-import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 # Paths from `torch`.
@@ -59,7 +60,15 @@ _torch: Any = torch
 _dist: Any = dist
 
 
+class CommHook(NamedTuple):
+    """The arguments of `register_comm_hook`."""
+
+    state: object
+    function: Callable[..., Any]
+
+
 def missing_names(names: Sequence[str] = REQUIRED_NAMES) -> list[str]:
+    """Those of `names` that this torch lacks."""
     missing = []
     for name in names:
         try:
@@ -70,7 +79,7 @@ def missing_names(names: Sequence[str] = REQUIRED_NAMES) -> list[str]:
 
 
 def task_id_reader() -> Callable[[], int]:
-    """A function that tells the running backward pass from others, nested ones included."""
+    """A function that gives the id of the running backward pass. A nested pass has an id of its own."""
     return _torch._C._current_graph_task_id
 
 
@@ -83,16 +92,18 @@ def is_full_backward() -> bool:
     return _torch.autograd._is_checkpoint_valid()
 
 
-def running_node() -> Any:
-    """When a backward pass ends: the node that started it, or None for the outermost."""
+def running_node() -> Node | None:
+    """In a final callback: the node that started the nested pass that is ending. None in the outermost."""
     return _torch._C._current_autograd_node()
 
 
-def when_task_ends(callback: Callable[[], None]) -> None:
+def queue_final_callback(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward pass ends, which may be a nested one."""
     _torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def will_run(node: Any) -> bool:
+def will_run(node: Node) -> bool:
+    """Whether the running backward pass reaches this node."""
     return _torch._C._will_engine_execute_node(node)
 
 
@@ -100,7 +111,7 @@ def gradient_hook_count(parameter: torch.Tensor) -> int:
     return len(parameter._post_accumulate_grad_hooks or ())
 
 
-def without_subclass_dispatch() -> Any:
+def without_subclass_dispatch() -> AbstractContextManager[None]:
     return _torch._C.DisableTorchFunctionSubclass()
 
 
@@ -108,7 +119,7 @@ def pre_hook_table(module: nn.Module) -> Any:
     return module._forward_pre_hooks
 
 
-def registered_tensors(root: nn.Module) -> tuple[list[Any], list[Any]]:
+def registered_tensors(root: nn.Module) -> tuple[list[torch.Tensor | None], list[torch.Tensor | None]]:
     """What is in the slots for parameters and for buffers. Several times as fast as `parameters()`."""
     modules: list[Any] = [root]
     parents, parameters, buffers = set(), [], []
@@ -138,11 +149,12 @@ def copy_from_flat(tensors: Sequence[torch.Tensor], flat: torch.Tensor) -> None:
     _torch._foreach_copy_(list(tensors), _torch._utils._unflatten_dense_tensors(flat, tensors))
 
 
-def store_of(group: Any) -> Any:
+def store_of(group: dist.ProcessGroup) -> "dist.Store":
     return _dist.distributed_c10d._get_process_group_store(group)
 
 
-def timeout_of(group: Any) -> timedelta:
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """The timeout that the group was made with."""
     for device in ("cuda", "cpu"):
         try:
             return group._get_backend(torch.device(device)).options._timeout
@@ -151,94 +163,90 @@ def timeout_of(group: Any) -> timedelta:
     return dist.default_pg_timeout
 
 
-def collectives_so_far(group: Any) -> int:
+def collectives_so_far(group: dist.ProcessGroup) -> int:
     """A number that each collective on the group advances. Constant where the backend keeps none."""
     try:
-        return group._get_sequence_number_for_group()
+        return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     except (AttributeError, RuntimeError):
         return 0
 
 
 def bucket_layout(parameters: Sequence[torch.Tensor], limits: Sequence[int]) -> list[list[int]]:
+    """DDP's assignment of parameters to buckets, as positions in `parameters`. `limits` are in bytes."""
     return _dist._compute_bucket_assignment_by_size(list(parameters), list(limits))[0]
 
 
 class Reducer:
-    """torch's reducer, cut off from autograd: it hears of a gradient only through `feed`."""
+    """torch's reducer without its autograd hooks, so that the caller decides when a bucket is launched.
+
+    It launches a bucket once `mark_ready` has been called for each of its parameters. With the last bucket it
+    queues a final callback, which waits for all of them, so that call must come inside a backward pass.
+    """
 
     def __init__(
         self,
         parameters: Sequence[torch.Tensor],
         layout: Sequence[Sequence[int]],
-        group: Any,
+        group: dist.ProcessGroup,
         *,
         as_views: bool = False,
-        comm_hook: tuple[Any, Any] | None = None,
+        comm_hook: CommHook | None = None,
     ) -> None:
         limits = [0] * len(layout)  # only for its log
         self.native = _dist.Reducer(list(parameters), layout, limits, group, gradient_as_bucket_view=as_views)
         self.native._remove_autograd_hooks()
         if comm_hook is not None:
             _dist._register_comm_hook(self.native, *comm_hook)
-        self.feed: Callable[[int], None] = self.native._autograd_hook
+        self.mark_ready: Callable[[int], None] = self.native._autograd_hook
 
     def begin(self) -> None:
-        # The reducer lists every gradient that it is fed, for a new layout that we never ask for.
+        # Without the reset, its list of ready gradients would grow for a rebuild that we never ask for.
         self.native._reset_state()
         self.native.prepare_for_backward([])
 
-    def send_zeros(self, buckets: slice) -> None:
+    def all_reduce_zeros(self, buckets: slice) -> None:
         for bucket in self.native._get_zeros_like_grad_buckets()[buckets]:
             self.native._run_comm_hook(bucket).wait()
 
 
-def active_ddp() -> Any:
+def active_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward is running, if any."""
     return getattr(DistributedDataParallel, "_active_ddp_module", None)
 
 
-def original_arguments(ddp: Any) -> object:
-    """What the wrapper's running call was given. Its `forward` keeps only the moved copies."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "_call_impl" and frame.f_locals.get("self") is ddp:
-            return frame.f_locals.get("args"), frame.f_locals.get("kwargs")
-        frame = frame.f_back
-    return None
-
-
 def buffer_sync_counts_as_write() -> bool:
-    """Whether stock DDP's broadcast in a second forward spoils the graph of the first."""
+    """Whether stock DDP's broadcast in a second forward makes the first one's backward raise."""
     code = getattr(getattr(DistributedDataParallel, "_sync_buffers", None), "__code__", None)
     return code is not None and "_unsafe_preserve_version_counter" not in code.co_names
 
 
-def comm_hook_of(ddp: Any) -> tuple[Any, Any] | None:
-    """(state, hook)"""
-    return next(((state, hook) for hook, state in ddp._comm_hooks), None)
+def comm_hook_of(ddp: DistributedDataParallel) -> CommHook | None:
+    return next((CommHook(state, hook) for hook, state in ddp._comm_hooks), None)
 
 
-def is_joining(joinable: Any) -> bool:
+def is_joining(joinable: nn.Module | None) -> bool:
+    """Whether an enabled `Join` was made with this model or wrapper."""
     config = getattr(joinable, JOIN_CONFIG, None)
     return config is not None and config.enable
 
 
-def throws_when_one_joins(joinable: Any) -> bool:
-    return is_joining(joinable) and joinable._join_config.throw_on_early_termination
+def throws_when_one_joins(joinable: nn.Module | None) -> bool:
+    return is_joining(joinable) and getattr(joinable, JOIN_CONFIG).throw_on_early_termination
 
 
 def keeps_batch_statistics(module: nn.Module) -> bool:
-    """Batch norm's buffers, under the names that its imitations use too."""
+    """Whether the module has batch norm's buffers. By name, since many such layers are not subclasses."""
     return "running_mean" in module._buffers or "running_var" in module._buffers
 
 
 def share_tables(shell: nn.Module, model: nn.Module) -> None:
+    """Make `shell` have the parameters, buffers and children of `model`, without referring to `model`."""
     for table in ("_parameters", "_buffers", "_modules", IGNORED_NAMES):
         if table in vars(model):
             vars(shell)[table] = vars(model)[table]
 
 
-def feature_tied_to_own_reducer(ddp: Any) -> str | None:
+def feature_tied_to_own_reducer(ddp: DistributedDataParallel) -> str | None:
     """What this wrapper does that only works while its own reducer listens to autograd."""
     hook = comm_hook_of(ddp)
     features = {
@@ -247,7 +255,7 @@ def feature_tied_to_own_reducer(ddp: Any) -> str | None:
         "delay_all_reduce_named_params": bool(ddp._delay_all_reduce_params),
         "the Python reducer of torch.compile": getattr(ddp, "_use_python_reducer", False),
         "a buffer hook": hasattr(ddp, "buffer_hook"),
-        "an optimizer that runs in backward": (hook is not None and steps_an_optimizer(hook[1]))
+        "an optimizer that runs in backward": (hook is not None and steps_an_optimizer(hook.function))
         or any(hasattr(parameter, "_in_backward_optimizers") for parameter in ddp.parameters()),
     }
     feature = next((name for name, is_on in features.items() if is_on), None)
@@ -256,11 +264,12 @@ def feature_tied_to_own_reducer(ddp: Any) -> str | None:
     return feature
 
 
-def steps_an_optimizer(comm_hook: Any) -> bool:
+def steps_an_optimizer(comm_hook: Callable[..., Any]) -> bool:
+    """Whether this is one of torch's hooks that overlap the optimizer's step with backward."""
     return getattr(comm_hook, "__module__", "").endswith(("ddp_zero_hook", "optimizer_overlap_hooks"))
 
 
-def retire_reducer(ddp: Any) -> None:
+def disable_reducer(ddp: DistributedDataParallel) -> None:
     """Free the wrapper's buckets. Lightning still calls its reducer, so an idle one takes the place."""
     ddp.reducer._remove_autograd_hooks()
     idle = torch.zeros(1, device="cpu", requires_grad=True)
@@ -268,7 +277,8 @@ def retire_reducer(ddp: Any) -> None:
     ddp.logger = _dist.Logger(ddp.reducer)
 
 
-def revive_reducer(ddp: Any) -> None:
+def rebuild_reducer(ddp: DistributedDataParallel) -> None:
+    """Undo `disable_reducer`."""
     parameters, sparse = ddp._build_params_for_reducer()
     if parameters:
         ddp._ddp_init_helper(parameters, sparse, ddp._build_debug_param_to_name_mapping(parameters), False)

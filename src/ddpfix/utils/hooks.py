@@ -16,11 +16,13 @@ from .compiling import uncompiled
 
 
 class _CallHook:
-    def __init__(self, listener: Callable[[Any], None]) -> None:
+    """A forward pre-hook. It has a class of its own so that pickling can tell it from the user's hooks."""
+
+    def __init__(self, listener: Callable[[tuple[Any, ...]], None]) -> None:
         self.listener = listener
 
     @uncompiled
-    def __call__(self, module: nn.Module, args: Any) -> None:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if IS_REPLICA not in vars(module):  # DataParallel's replicas inherit hooks
             self.listener(args)
 
@@ -32,14 +34,14 @@ class HookSet:
         self._on_calls: list[RemovableHandle] = []
         self._on_gradients: list[RemovableHandle] = []
 
-    def on_calls(self, modules: Iterable[nn.Module], listener: Callable[[Any], None]) -> None:
+    def on_calls(self, modules: Iterable[nn.Module], listener: Callable[[tuple[Any, ...]], None]) -> None:
         """The listener gets the positional arguments of each call."""
         hook = _CallHook(listener)
         for module in modules:
             if not isinstance(module, torch.jit.ScriptModule):
                 self._on_calls.append(module.register_forward_pre_hook(hook))
                 table = pre_hook_table(module)
-                # pickle and copy both ask the instance before its class.
+                # pickle and copy look for this method on the instance, so only this table is affected.
                 table.__reduce_ex__ = _reduce_without_our_hooks(weakref.ref(table))
 
     def on_gradient(self, parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
@@ -62,6 +64,7 @@ class HookSet:
 
 
 def can_train(parameter: torch.Tensor) -> bool:
+    """Whether autograd could give it a gradient, now or once it is unfrozen."""
     if is_lazy(parameter) or not parameter.is_leaf or parameter.is_inference():
         return False
     return parameter.is_floating_point() or parameter.is_complex()
