@@ -151,5 +151,5 @@ def _verdict(plan: SplitPlan) -> str:
     if isinstance(plan, Verified):
         return "the split gives the one-device result"
     if isinstance(plan, RunWhole):
-        return f"run whole: {plan.path} {plan.reason}"
+        return f"run whole, since {plan.reason}" + f" ({plan.path})" * bool(plan.path)
     return f"split unverified ({plan.basis.name.lower()}) {plan.reason}"

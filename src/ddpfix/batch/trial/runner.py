@@ -78,7 +78,7 @@ class TrialRunner:
         return run
 
     def restore(self) -> str | None:
-        """Undo the last run. Returns the name of something that it wrote and that replicas could not share."""
+        """Undo the last run. Returns the name of something it wrote that replicas could not share."""
         self.start.restore()
         torch.clear_autocast_cache()
         return self._shared.restore()
