@@ -92,7 +92,7 @@ UNSUPERVISED_DDP = Rule(
 NO_HOST_GROUP = Rule(
     name="no-host-group",
     what="The ranks cannot reach each other over gloo.",
-    why="They compare notes over the GPUs instead, so each step waits for the GPU and nothing overlaps.",
+    why="Their messages go through the GPUs instead, so each step waits for the GPU and nothing overlaps.",
     example="GLOO_SOCKET_IFNAME=eth9 torchrun ...",
     remedy="Set GLOO_SOCKET_IFNAME to a network interface that connects the machines.",
     patched=False,

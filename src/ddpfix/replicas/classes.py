@@ -15,6 +15,8 @@ Members = frozenset[tuple[type, str]]
 
 
 class _FromInstance:
+    """A class member that gives the replica's rebound copy if there is one, and else the user's own."""
+
     def __init__(self, owner: type, name: str) -> None:
         self._key = owner, name
 
@@ -26,6 +28,8 @@ class _FromInstance:
 
 
 class _Property(_FromInstance):
+    """The same for a property, which also has to be assignable."""
+
     def __set__(self, instance: Any, value: Any) -> None:
         owner, name = self._key
         vars(owner)[name].__set__(instance, value)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 
 class Location(NamedTuple):
+    """One line of a source file."""
+
     file: str
     line: int
 

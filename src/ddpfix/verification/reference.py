@@ -67,7 +67,7 @@ def perturb(model: nn.Module) -> None:
                 parameter.mul_(1 + _PERTURBATION * noise.to(parameter.device))
 
 
-class ForwardObserver:
+class ReferenceObserver:
     """Records the precision that the model computes in, and whether its forward draws random numbers.
 
     Its hooks are never removed, so use it only in a process that is thrown away.

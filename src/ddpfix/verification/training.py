@@ -20,7 +20,7 @@ from ..simulator import simulate
 from .cpu_batches import CpuBatches
 from .fingerprints import fingerprint, norm
 from .job import STEPS, Job, Record, Task
-from .reference import ForwardObserver, average_over_ranks, perturb
+from .reference import ReferenceObserver, average_over_ranks, perturb
 from .repeatable import Repeatable
 
 _RATE = 0.02
@@ -42,7 +42,7 @@ def train(job: Job, task: Task, rank: int, init_method: str, begin: Callable[[in
     model = _built(build, task)
     repeatable.adjust(model)
     if task.library == "reference":
-        ForwardObserver(model, record)
+        ReferenceObserver(model, record)
     if task.perturbed:
         perturb(model)
     wrapped = _wrapped(model, task, rank)
