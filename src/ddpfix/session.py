@@ -27,7 +27,7 @@ from .utils.compiling import uncompiled
 from .wrapping import unwrap, wrap
 
 
-class _ThreadState(threading.local):
+class _RunningCall(threading.local):
     """The model's call that is running in this thread, if it covers the calls that it makes."""
 
     outer: Call | None = None
@@ -50,7 +50,7 @@ class Session:
         self._engines: list[Engine] = [self._data_parallel, SingleDeviceEngine(self._context)]
         self._may_become_supported = False
         self._is_closed = False
-        self._thread = _ThreadState()
+        self._thread = _RunningCall()
 
     def open(self, model: nn.Module, *, ddp: nn.Module | None = None, is_copy: bool = False) -> None:
         """All or nothing: whatever can fail comes before the first change, or is undone."""
