@@ -93,9 +93,19 @@ def test_padding_and_accumulation():
     assert ops.accumulated(ops.LeafValues([13, 12], SIZES, old=10)) == 15
 
 
-def test_a_guess_that_has_to_be_sure_refuses_a_square_result():
-    chunks = chunks_of(lambda x: x @ x.T, samples(0))
-    with pytest.raises(ops.CannotGather, match="several"):
-        GuessingGatherer(chunks, SIZES, {}, only_if_sure=True).gather(
-            [each.result for each in chunks], "output"
-        )
+def test_a_guess_prefers_the_dimension_that_the_input_was_divided_along():
+    chunks = [run(lambda x: x.T, part) for part in samples(0)[:4].split(2)]
+    results = [chunk.result[:2] for chunk in chunks]
+    assert GuessingGatherer(chunks, (2, 2), {}, dim=1).gather(results, "output").shape == (2, 4)
+
+
+def test_time_and_batch_flattened_into_one_dimension():
+    def flatten(x):
+        return x.T.flatten()
+
+    torch.testing.assert_close(gathered(learned(flatten), flatten, samples(1)), flatten(samples(1)))
+
+
+def test_a_mean_over_other_elements_is_no_match_however_near_it_comes():
+    with pytest.raises(ops.CannotGather):
+        learned(lambda x: (1 + 1e-7 * (x @ x.T)).mean().add(0))

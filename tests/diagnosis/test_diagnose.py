@@ -49,7 +49,7 @@ EXPECTED = {
     "loss_over_unevenly_labelled_tokens": ("joined-result", "def forward"),
     "packed_sequences": ("joined-result", "def forward"),
     "loss_across_samples": ("runs-whole", "def forward"),
-    "time_major_input": ("runs-whole", "def forward"),
+    "time_major_input": ("split-argument", "def forward"),
     "training_through_own_method": ("forward-bypassed", ""),
     "children_called_directly": ("forward-bypassed", ""),
     "two_backward_passes_of_one_forward": ("forward-bypassed", ""),

@@ -14,7 +14,7 @@ from ..oracle import assert_same_weights, differing_weights, reference_weights, 
 from .work import gpus_at_work
 
 DP_CASES = [name for name, case in CASES.items() if "dp" in case.engines]
-RUN_WHOLE = {"loss_across_samples", "time_major_input"}
+RUN_WHOLE = {"loss_across_samples"}
 ON_ONE_GPU = RUN_WHOLE | {"batch_smaller_than_gpu_count", "training_through_own_method"}
 STOCK_IS_RIGHT = {"healthy", "work_that_belongs_on_cpu", "reentrant_checkpoint_of_shared_layer"}
 STOCK_IS_A_RACE = {"hook_saving_activations", "cache_filled_by_first_caller"}

@@ -135,16 +135,13 @@ def recurrent_loss(model, index):
     return states.square().mean() + hidden.sum(), states, hidden
 
 
-def test_warning_gives_an_override_that_works():
-    assert "split={'x': 1, 'hidden': 1}" in whole_with_warning(Recurrent, recurrent_loss)
+def test_time_major_input_and_its_state_are_split_with_or_without_an_override():
+    assert split_right(Recurrent, recurrent_loss).findings == {"split-argument"}
     split_right(Recurrent, recurrent_loss, split={"x": 1, "hidden": 1})
 
 
-def test_overrides_need_no_trial():
-    calls = []
-
+def test_named_joins_are_the_users_choice():
     def forward(net, x):
-        calls.append(x.device)
         scores = net.first(x)
         return {"loss": (scores @ scores.T).mean(), "columns": scores.T}
 
@@ -158,7 +155,7 @@ def test_overrides_need_no_trial():
 
 def test_strict_raises_in_place_of_the_warning():
     with pytest.raises(RuntimeError, match="runs-whole"):
-        recurrent_loss(ddpfix.prepare(Recurrent().cuda(), strict=True), 0)
+        ddpfix.prepare(model_of(lambda net, x: net.first(x).cumsum(0))().cuda(), strict=True)(batch(0))
 
 
 def test_interaction_behind_a_layer_that_starts_at_zero():

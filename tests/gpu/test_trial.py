@@ -32,7 +32,7 @@ def test_time_major_model_that_returns_only_its_loss():
     def loss(model, index):
         return model(batch(index, 100, 4, 8) / 10, torch.arange(400).view(100, 4).cuda())
 
-    assert "'x': 1" in whole_with_warning(Model, loss, steps=1)
+    assert "`x` split along dim 1" in str(ddpfix.report(split_right(Model, loss, steps=1).model))
 
 
 def test_mean_does_not_average_a_difference_away():
@@ -99,7 +99,7 @@ def test_script_that_takes_the_gradient_of_a_returned_feature():
         scores, hidden = model(batch(index))
         return torch.autograd.grad(scores.square().sum(), hidden, create_graph=True)[0].square().mean()
 
-    whole_with_warning(model_of(lambda net, x: (net.second(hidden := net.first(x)), hidden)), loss)
+    split_right(model_of(lambda net, x: (net.second(hidden := net.first(x)), hidden)), loss)
 
 
 def test_forward_that_turns_on_gradients_for_its_input():

@@ -16,7 +16,6 @@ from ..patches.patcher import Patcher
 from ..replicas.keep_alive import ReplicaKeepAlive
 from ..replicas.replica import Replica, in_replica
 from ..replicas.writes import Write, WriteKey
-from ..utils.random_state import RandomState
 from .gather.reductions import ReductionTrace, TracedScalar
 
 Result = TypeVar("Result")
@@ -58,13 +57,13 @@ def run_chunk(
     replica: Replica,
     forward: Callable[[], Any],
     trace: ReductionTrace | None,
+    outer_modes: Sequence[contextlib.AbstractContextManager[object]] = (),
     *,
     may_suspend_modes: bool = False,
-    outer_mode: TorchFunctionMode | None = None,
 ) -> ChunkResult:
     """In the replica's thread. An error is returned, to be raised in the caller's thread.
 
-    `outer_mode` sees each operation last, once the guard has put its operands on one device.
+    `outer_modes` see each operation last, once the guard has put its operands on one device.
     """
     root, device, tracker, policy = replica.root, replica.device, replica.tracker, patcher.policy
     chunk = ChunkResult(
@@ -82,7 +81,9 @@ def run_chunk(
             return forward()
 
     try:
-        with in_replica(), outer_mode or contextlib.nullcontext():
+        with in_replica(), contextlib.ExitStack() as stack:
+            for mode in outer_modes:
+                stack.enter_context(mode)
             chunk.result = guard.run(traced_forward) if guard else traced_forward()
     except BaseException as error:
         chunk.error = error
@@ -119,12 +120,3 @@ def in_threads(jobs: Sequence[Job], devices: Sequence[torch.device]) -> list[Chu
     modes = CallerModes()
     workers: Any = [functools.partial(modes.run, job) for job in jobs]
     return parallel_apply(workers, [()] * len(jobs), devices=list(devices))
-
-
-def in_turn(jobs: Sequence[Job], devices: Sequence[torch.device]) -> list[ChunkResult]:
-    """One after another, so that each replica draws on the host the numbers that one device would."""
-    start, chunks = RandomState(()), []
-    for job, device in zip(jobs, devices, strict=True):
-        start.restore()
-        chunks += in_threads([job], [device])
-    return chunks

@@ -13,6 +13,7 @@ from ..reporting import Reporter
 from ..utils.trees import map_tensors, tensors_in
 from .chunk import ChunkResult
 from .closeness import are_close
+from .code_path import PathRecorder
 from .gather import ops
 from .gather.guessed import GuessingGatherer
 from .gather.learned import GatherRules, RuleGatherer
@@ -21,10 +22,10 @@ from .gather.writes import GatheredWrites, gather_writes, written_tensors
 from .plan import Basis, RunWhole, SplitPlan, Unverified, Verified
 from .planner import Planner, SplitFailed
 from .rules import FOREIGN_SPLIT, TRIAL_SPLIT
-from .scatter import Arguments, Scatter
+from .scatter import Arguments, Reading, Scatter
 from .signature import CallSignature, signature_of
 from .trial.stock_faults import line_of_forward
-from .trial.trial import Trial
+from .trial.trial import run_trial
 
 
 class FinishedChunk(NamedTuple):
@@ -55,6 +56,9 @@ class ExternalSplits:
 class _FinishedCall:
     """One call, for the planner. The replicas have run already, so each `run_` only gathers their writes."""
 
+    reading = Reading()
+    written_tensors = frozenset[str]()
+
     def __init__(
         self, splits: ExternalSplits, located: LocatedModel, finished: Sequence[FinishedChunk], dim: int
     ) -> None:
@@ -79,8 +83,8 @@ class _FinishedCall:
         modes = torch.is_grad_enabled(), len(sizes), len(set(sizes)), 1 in sizes
         return signature_of(Scatter(self._arguments[0], {}, 1), self._located, modes, counters)
 
-    def default_plan(self) -> SplitPlan | None:
-        return None
+    def reread(self, reading: Reading) -> bool:
+        return True
 
     def trial(self) -> SplitPlan:
         dim, sizes = self._dim, self._sizes
@@ -90,17 +94,27 @@ class _FinishedCall:
         home = next(whole.tensors(), torch.empty(0)).device
         if len(scatter.sizes) < 2 or home.type != "cuda":
             return Unverified(Basis.UNTRIED)
-        plan = Trial(self._splits.patcher, self._located, "__call__", [home] * len(sizes), scatter).run({})
+        devices = [home] * len(sizes)
+        plan = run_trial(
+            self._splits.patcher, self._located, "__call__", devices, scatter, {}, may_reread=False
+        )
         # It is too late to run this call whole.
         return plan if isinstance(plan, Verified) else replace(plan, is_provisional=False)
 
-    def adopt(self, plan: SplitPlan, *, is_final: bool) -> SplitPlan:
+    def adopt(self, plan: SplitPlan) -> SplitPlan:
         return plan
 
-    def run_split(self, plan: Verified | Unverified, *, is_last_try: bool) -> GatheredWrites:
+    def run_split(
+        self, plan: Verified | Unverified, recorder: PathRecorder | None, *, is_last_try: bool
+    ) -> GatheredWrites:
+        if recorder is not None:  # the replicas have run unrecorded, so all calls get the empty path
+            recorder.finish()
         if isinstance(plan, Unverified):
             return self.guess_writes()
         self._check_losses(plan.rules)
+        for path, (op, *_) in plan.rules.leaves.items():
+            if path.startswith("output") and isinstance(op, ops.UnsqueezeAndConcatenate):
+                self._warn(f"squeeze() takes the batch dimension of {path} in a replica that has one sample")
         try:
             if not self._has_writes:
                 return []
@@ -110,7 +124,7 @@ class _FinishedCall:
                 return self.guess_writes()
             raise SplitFailed(RunWhole(failure.reason, failure.path)) from None
 
-    def run_whole(self, plan: RunWhole) -> GatheredWrites:
+    def run_whole(self, plan: RunWhole, recorder: PathRecorder | None) -> GatheredWrites:
         if plan.path and plan.reason == ops.CHANGES:
             self._warn(f"{plan.path.partition('<')[0]} is not what one device gives")
         return self.guess_writes()

@@ -2,19 +2,22 @@
 
 import contextlib
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any, Protocol
 
 from torch import nn
 
 from ..patches.patcher import Patcher
 from ..reporting import debug
+from .code_path import CodePath, PathRecorder
 from .gather.writes import GatheredWrites
 from .plan import Basis, RunWhole, SplitPlan, Unverified, Verified
+from .plan_cache import CacheEntry, PlanCache
+from .scatter import Reading
 from .signature import CallSignature
 
+ONE_SAMPLE = "the batch has one sample"
 _MAX_RETRIES = 20
-_MAX_VALUES = 8
 _MAX_STRUCTURES = 512
 
 
@@ -29,29 +32,29 @@ class SplitFailed(Exception):
 class PlannedCall(Protocol):
     """One call, as the planner needs it from an engine."""
 
+    reading: Reading
+    written_tensors: frozenset[str]  # after `run_split`: the paths of the tensors that were written in place
+
     def signature(self) -> CallSignature: ...
 
-    def default_plan(self) -> SplitPlan | None:
-        """The plan for a new kind of call that needs no trial."""
+    def reread(self, reading: Reading) -> bool:
+        """Find the batch in another way. False, with no change, if that gives fewer than two chunks."""
 
     def trial(self) -> SplitPlan: ...
 
-    def adopt(self, plan: SplitPlan, *, is_final: bool) -> SplitPlan:
-        """Report a new plan, and return the one to keep. `is_final`: the split has failed even so."""
+    def adopt(self, plan: SplitPlan) -> SplitPlan:
+        """Report a new plan, and return the one to keep."""
 
-    def run_split(self, plan: Verified | Unverified, *, is_last_try: bool) -> Any:
+    def run_split(
+        self, plan: Verified | Unverified, recorder: PathRecorder | None, *, is_last_try: bool
+    ) -> Any:
         """Raises `SplitFailed`."""
 
-    def run_whole(self, plan: RunWhole) -> Any: ...
+    def run_whole(self, plan: RunWhole, recorder: PathRecorder | None) -> Any: ...
 
 
-@dataclass
-class _Kind:
-    """The plans for one structure of call, by its values, with the most recent last."""
-
-    plans: dict[Hashable, SplitPlan] = field(default_factory=dict)
-    calls: int = 1
-    retries: int = 0
+class _OtherKind(Exception):
+    """A call that borrowed a plan took another kind's code path, or is due for a trial."""
 
 
 class Planner:
@@ -59,44 +62,101 @@ class Planner:
 
     def __init__(self, patcher: Patcher) -> None:
         self._patcher = patcher
-        self._kinds: dict[Hashable, _Kind] = {}
+        self._caches: dict[Hashable, PlanCache] = {}
         self.written_names: set[str] = set()  # of the attributes that forward has written
 
     def run(self, call: PlannedCall) -> Any:
         signature = call.signature()
-        kind = self._kind_of(signature)
-        cached = _cached_plan(kind, signature) or call.default_plan()
+        cache = self._cache_for(signature)
+        exact = cache.exact(signature)
+        entry = exact or cache.nearest(signature)
+        plan = entry.plan
+        is_read_otherwise = (
+            isinstance(plan, Verified | Unverified) and plan.reading != call.reading == Reading()
+        )
+        if is_read_otherwise and call.reread(plan.reading):  # type: ignore[union-attr]
+            return self.run(call)  # the chunk sizes, and so the signature, depend on the reading
+        if exact is not None:
+            return self._run(call, exact)
+        if plan is not None:
+            with contextlib.suppress(_OtherKind):
+                return self._run_borrowed(call, cache, signature, entry, plan)
+        return self._run(call, cache.exact(signature) or cache.new_entry(signature))
+
+    def _run(self, call: PlannedCall, entry: CacheEntry) -> Any:
+        """Run a call that is known to be of this entry's kind."""
+        cached, has_failed = entry.plan, False
+        entry.calls += 1
         if isinstance(cached, RunWhole):
-            return call.run_whole(cached)
-        has_failed = False
-        if cached is not None and not _is_due_for_a_trial(kind, cached):
+            return call.run_whole(cached, _first_recorder(entry))
+        if cached is not None and not _is_due_for_a_trial(cached, entry.calls):
             with contextlib.suppress(SplitFailed):
-                return call.run_split(cached, is_last_try=False)
+                return self._run_split(call, entry, cached, _first_recorder(entry), is_last_try=False)
             has_failed = True  # forward took a branch that the last trial did not
 
-        plan = call.trial()
-        if debug.is_on:
-            debug.log(f"trial{' after a failed split' * has_failed}: {_verdict(plan)}")
+        plan = self._trial(call)
         if cached is not None and not has_failed and isinstance(plan, Unverified):
             plan = cached  # a repeated trial that cannot tell does not overrule the earlier one
         if not isinstance(plan, Verified) and plan.is_provisional:
             # A layer that initialises itself from the first batch has to see all of it.
-            result = call.run_whole(RunWhole(plan.reason, is_provisional=True))
-            self._adopt(call, call.signature(), call.trial())
+            result = call.run_whole(RunWhole(plan.reason, is_provisional=True), None)
+            self._adopt(call, self._entry_for(call), self._trial(call))
             return result
-        kind.retries += has_failed
-        if has_failed and kind.retries > _MAX_RETRIES:
+        entry.retries += has_failed
+        if has_failed and entry.retries > _MAX_RETRIES:
             plan = RunWhole("its results keep changing their form from call to call")
 
-        plan = self._adopt(call, signature, plan)
-        if isinstance(plan, RunWhole):
-            return call.run_whole(plan)
-        try:
-            return call.run_split(plan, is_last_try=True)
-        except SplitFailed as failure:
-            fallback = failure.fallback
-        self._adopt(call, signature, fallback, is_final=True)
-        return call.run_whole(fallback)
+        entry, plan = self._adopt(call, entry, plan)
+        if not isinstance(plan, RunWhole):
+            try:
+                return self._run_split(call, entry, plan, _first_recorder(entry), is_last_try=True)
+            except SplitFailed as failure:
+                plan = failure.fallback
+            self._adopt(call, entry, plan)
+        return call.run_whole(plan, _first_recorder(entry))
+
+    def _run_borrowed(
+        self,
+        call: PlannedCall,
+        cache: PlanCache,
+        signature: CallSignature,
+        entry: CacheEntry,
+        plan: SplitPlan,
+    ) -> Any:
+        """Run a call with new values by a similar call's plan. Raises `_OtherKind` if that will not do."""
+        if isinstance(plan, RunWhole):  # it is right for any call, so the path matters only to later ones
+            return call.run_whole(
+                plan, PathRecorder(lambda path: cache.assign_by_path(signature, path, entry))
+            )
+
+        def check(path: CodePath) -> None:
+            if cache.assign_by_path(signature, path, entry) is not entry or _is_due_for_a_trial(
+                plan, entry.calls + 1
+            ):
+                raise _OtherKind
+            entry.calls += 1
+
+        with contextlib.suppress(SplitFailed):
+            return self._run_split(call, entry, plan, PathRecorder(check), is_last_try=False)
+        raise _OtherKind
+
+    @staticmethod
+    def _run_split(
+        call: PlannedCall,
+        entry: CacheEntry,
+        plan: Verified | Unverified,
+        recorder: PathRecorder | None,
+        *,
+        is_last_try: bool,
+    ) -> Any:
+        if not call.reread(plan.reading):
+            return call.run_whole(RunWhole(ONE_SAMPLE), None)
+        result = call.run_split(plan, recorder, is_last_try=is_last_try)
+        if isinstance(plan, Unverified) and not plan.has_run and entry.plan is plan:
+            entry.plan = replace(
+                plan, has_run=True, is_provisional=False, written_tensors=call.written_tensors
+            )
+        return result
 
     def apply(self, writes: GatheredWrites, model: nn.Module) -> None:
         """Write to the model what its replicas wrote."""
@@ -106,45 +166,52 @@ class Planner:
             if isinstance(write.key, str):
                 self.written_names.add(write.key)
 
-    def remember(self, signature: CallSignature, plan: SplitPlan) -> None:
-        plans = self._kind_of(signature).plans
-        plans.pop(signature.values, None)
-        plans[signature.values] = plan
-        if len(plans) > _MAX_VALUES:
-            del plans[next(iter(plans))]
-
-    def _adopt(
-        self, call: PlannedCall, signature: CallSignature, plan: SplitPlan, is_final: bool = False
-    ) -> SplitPlan:
-        plan = call.adopt(plan, is_final=is_final)
-        if not (isinstance(plan, Unverified) and plan.basis is Basis.FORWARD_RAISES):
-            self.remember(signature, plan)
+    @staticmethod
+    def _trial(call: PlannedCall) -> SplitPlan:
+        plan = call.trial()
+        if debug.is_on:
+            debug.log(f"trial: {_verdict(plan)}")
         return plan
 
-    def _kind_of(self, signature: CallSignature) -> _Kind:
-        kind = self._kinds.get(signature.structure)
-        if kind is None:
-            if len(self._kinds) >= _MAX_STRUCTURES:
-                self._kinds.clear()
-            kind = self._kinds[signature.structure] = _Kind()
-        return kind
+    def _adopt(self, call: PlannedCall, entry: CacheEntry, plan: SplitPlan) -> tuple[CacheEntry, SplitPlan]:
+        """Report and keep a new plan. Returns the entry that later calls of this kind will end up at."""
+        if not isinstance(plan, RunWhole) and plan.reading != call.reading:
+            entry.plan = plan
+            call.reread(plan.reading)
+            entry = self._entry_for(call)
+        plan = call.adopt(plan)
+        if not (isinstance(plan, Unverified) and plan.basis is Basis.FORWARD_RAISES):
+            entry.plan = plan
+        return entry, plan
+
+    def _entry_for(self, call: PlannedCall) -> CacheEntry:
+        signature = call.signature()
+        cache = self._cache_for(signature)
+        entry = cache.exact(signature) or cache.new_entry(signature)
+        entry.calls = max(entry.calls, 1)
+        return entry
+
+    def _cache_for(self, signature: CallSignature) -> PlanCache:
+        cache = self._caches.get(signature.structure)
+        if cache is None:
+            if len(self._caches) >= _MAX_STRUCTURES:
+                self._caches.clear()
+            cache = self._caches[signature.structure] = PlanCache()
+        return cache
 
 
-def _cached_plan(kind: _Kind, signature: CallSignature) -> SplitPlan | None:
-    """The first few values each get a trial. Later ones take the most cautious plan so far."""
-    if signature.values in kind.plans or len(kind.plans) < _MAX_VALUES:
-        return kind.plans.get(signature.values)
-    return min(reversed(kind.plans.values()), key=lambda plan: not isinstance(plan, RunWhole))
+def _first_recorder(entry: CacheEntry) -> PathRecorder | None:
+    """Recording costs time on each operation, so an entry's own calls record only its first path."""
+    return None if entry.paths else PathRecorder(entry.paths.add)
 
 
-def _is_due_for_a_trial(kind: _Kind, plan: SplitPlan) -> bool:
-    """Counts a call. A branch may open later, and a gather rule may have fitted its first batch by chance."""
-    kind.calls += 1
-    is_power_of_two = kind.calls & (kind.calls - 1) == 0
+def _is_due_for_a_trial(plan: SplitPlan, calls: int) -> bool:
+    """A branch may open later, and a gather rule may have fitted its first batch by chance."""
+    is_power_of_two = calls & (calls - 1) == 0
     if not isinstance(plan, Verified) or not is_power_of_two:
         return False
-    is_power_of_four = kind.calls.bit_length() % 2 == 1
-    return plan.rules.may_be_chance or (kind.calls >= 16 and is_power_of_four)
+    is_power_of_four = calls.bit_length() % 2 == 1
+    return plan.rules.may_be_chance or (calls >= 16 and is_power_of_four)
 
 
 def _verdict(plan: SplitPlan) -> str:

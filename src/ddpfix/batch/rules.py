@@ -19,17 +19,18 @@ JOINED_RESULT = Rule(
 RUNS_WHOLE = Rule(
     name="runs-whole",
     what="Splitting a call between GPUs would change its result, or the results cannot be joined.",
-    why="Dim 0 may count time steps, graph nodes or patches, or the loss may compare samples.",
-    example="output, _ = self.rnn(x)  # x is (time, batch, features)",
-    remedy="Name the batch dimension with split= or gather=. Where samples depend on each other, use DDP.",
+    why="Samples depend on each other, as in a contrastive loss or a graph, or forward writes shared state.",
+    example="similarities = queries @ keys.T",
+    remedy="Launch with torchrun, where each rank runs its own batch whole.",
     patched=False,
 )
 UNCHECKED_SPLIT = Rule(
     name="unchecked-split",
-    what="A call is split on a guess that could not be tried.",
-    why="The whole batch does not fit on one GPU, or the model draws noise that a trial cannot hold still.",
+    what="A call is split, though no trial has shown that this gives the one-device result.",
+    why="The whole batch does not fit on one GPU, the model draws noise that a trial cannot hold still, "
+    "or split= insists.",
     example="partner = x[torch.randperm(len(x), device=x.device)]",
-    remedy="If dim 0 is the batch and samples are independent, say so with split={'x': 0}.",
+    remedy='If the samples are independent, pass skip=("unchecked-split",). If not, pass strategy="none".',
     patched=False,
 )
 FOREIGN_SPLIT = Rule(
@@ -51,4 +52,4 @@ UNCOMPILED_REPLICAS = Rule(
 
 RULES = (SPLIT_ARGUMENT, JOINED_RESULT, RUNS_WHOLE, UNCHECKED_SPLIT, FOREIGN_SPLIT, UNCOMPILED_REPLICAS)
 TRIAL_SPLIT = "trial-split"
-SAFEGUARDS = (TRIAL_SPLIT,)
+SAFEGUARDS = (TRIAL_SPLIT, UNCHECKED_SPLIT.name)

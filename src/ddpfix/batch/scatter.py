@@ -2,7 +2,9 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from enum import Enum
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +19,7 @@ from ..utils.devices import input_filter
 from ..utils.trees import ATOMS, Attribute, map_tensors, parts_of, rebuilt, tensors_in
 
 _MAX_DEPTH = 12
+_CHANNELS = (1, 3)
 _OPEN_KINDS = (Kind.DICT, Kind.LIST, Kind.TUPLE, Kind.OBJECT)
 
 
@@ -54,7 +57,17 @@ class _Part:
     value: Any
     parts: dict[Any, "_Part"] | None = None
     is_named: bool = False  # by `split=`
+    is_guessed: bool = True  # neither `split=` nor the reading says how to divide it
     dim: int | None = None  # along which it is split
+
+
+class Reading(NamedTuple):
+    """One way to find the batch in a call's shapes. The default is the likeliest. `split=` overrules it."""
+
+    by_item: bool | None = (
+        None  # whether the first list of tensors is itself the batch. None: judge by shapes.
+    )
+    dims: tuple[tuple[str, int | None], ...] = ()  # as in `split=`, but ignored where it does not fit
 
 
 class Scatter:
@@ -63,126 +76,151 @@ class Scatter:
     An object that is passed twice stays one object in each chunk. The arguments are never changed.
     """
 
-    def __init__(self, arguments: Arguments, overrides: Mapping[str, int | None], max_chunks: int) -> None:
-        self.arguments, self._overrides = arguments, overrides
-        self._seen: dict[int, _Part] = {}
+    def __init__(
+        self,
+        arguments: Arguments,
+        overrides: Mapping[str, int | None],
+        max_chunks: int,
+        reading: Reading = Reading(),  # noqa: B008
+    ) -> None:
+        self.arguments, self.reading, self._overrides, self._max_chunks = (
+            arguments,
+            reading,
+            overrides,
+            max_chunks,
+        )
+        self._seen: dict[tuple[int, object], _Part] = {}
+        self._matched_overrides: set[str] = set()
         self._roots = [self._read(name, value, 0) for name, value in arguments.named()]
+        self._samples: _Part | None = None  # the list whose items are the samples
         self.batch_size = self._find_batch_size()
         count = min(max_chunks, self.batch_size)
         self.sizes = tuple(
             self.batch_size // count + (index < self.batch_size % count) for index in range(count)
         )
-        self.dims: dict[str, int] = {}  # path: dim
-        self.is_guess = False
-        self.constants: list[Any] = []  # they may choose a branch, or be new on every call
-        shape = tuple(entry for argument in self._roots for entry in self._decide(argument))
+        self.dims: dict[str, int] = {}  # by the path of each part that is divided
+        self.is_guess = False  # `split=` does not name every such part
+        self.constants: list[Hashable] = []  # they may choose a branch, or be new on every call
+        layout = tuple((root.path, self._decide(root, ())) for root in self._roots)
         breaks_pairs = self.batch_size % 2 == 0 and any(size % 2 for size in self.sizes)
-        self.structure = (shape, count, len(set(self.sizes)) == 1, 1 in self.sizes, breaks_pairs)
+        self.structure = (layout, reading, count, len(set(self.sizes)) == 1, 1 in self.sizes, breaks_pairs)
         self._should_move = input_filter([each.value for each in self._seen.values() if each.parts is None])
 
+    @property
+    def by_item(self) -> bool:
+        return self._samples is not None
+
+    @property
+    def dim(self) -> int:
+        """The batch dimension of the first part that is divided."""
+        return next(iter(self.dims.values()), 0)
+
+    def with_reading(self, reading: Reading) -> "Scatter":
+        is_same = reading == self.reading
+        return self if is_same else Scatter(self.arguments, self._overrides, self._max_chunks, reading)
+
+    def unnamed_shapes(self) -> dict[str, torch.Size]:
+        """By path, of the tensors that `split=` says nothing about."""
+        parts = (each for each in self._seen.values() if not each.is_named)
+        return {each.path: each.value.shape for each in parts if isinstance(each.value, torch.Tensor)}
+
+    def generators(self) -> dict[str, Any]:
+        parts = self._seen.values()
+        return {
+            ARGUMENT_PREFIX + each.path: each.value for each in parts if kind_of(each.value) is Kind.GENERATOR
+        }
+
+    def unused_overrides(self) -> str:
+        return ", ".join(repr(name) for name in self._overrides if name not in self._matched_overrides)
+
     def _read(self, path: str, value: Any, depth: int) -> _Part:
-        if type(value) not in ATOMS and id(value) in self._seen:
-            return self._seen[id(value)]
-        argument = _Part(path, value)
-        prefixes = [name for name in self._overrides if path == name or path.startswith(f"{name}.")]
-        if prefixes:
-            argument.is_named, argument.dim = True, self._overrides[max(prefixes, key=len)]
-        if type(value) not in ATOMS:
-            self._seen[id(value)] = argument
-            if depth < _MAX_DEPTH and _can_open(value) and (parts := parts_of(value)) is not None:
-                read = {
-                    key: self._read(f"{path}.{_name(key)}", part, depth + 1) for key, part in parts.items()
-                }
-                argument.parts = read  # only now, so that a cycle ends at an argument with no parts
-        return argument
+        named, read = _longest_prefix(path, self._overrides), _longest_prefix(path, dict(self.reading.dims))
+        part = _Part(path, value, is_named=named is not None, is_guessed=named is None and read is None)
+        if named is not None:
+            self._matched_overrides.add(named)
+            part.dim = self._overrides[named]
+        elif read is not None:
+            part.dim = dict(self.reading.dims)[read]
+        if type(value) in ATOMS:
+            return part
+        # One tensor that is passed under two names is divided as `split=` says for each.
+        key = id(value), part.dim if part.is_named and isinstance(value, torch.Tensor) else "any"
+        if key in self._seen:
+            return self._seen[key]
+        self._seen[key] = part
+        if depth < _MAX_DEPTH and _can_open(value) and (parts := parts_of(value)) is not None:
+            # Assigned last, so that a cycle ends at a part that has no parts.
+            part.parts = {
+                key: self._read(f"{path}.{_name(key)}", each, depth + 1) for key, each in parts.items()
+            }
+        return part
 
     def _find_batch_size(self) -> int:
-        arguments = [each for each in self._seen.values() if not each.is_named or each.dim is not None]
-        tensors = [each for each in arguments if isinstance(each.value, torch.Tensor) and each.value.dim()]
-        for each in tensors:
-            if each.dim is not None:
-                return _length(each)
+        parts = [each for each in self._seen.values() if each.is_guessed or each.dim is not None]
+        tensors = [each for each in parts if isinstance(each.value, torch.Tensor) and each.value.dim()]
         if not tensors:
             return 0
-        # A list of sequences or images, each of its own size, is itself the batch.
-        first = tensors[0].value
-        for each in arguments:
-            if type(each.value) is list and each.value and each.value[0] is first:
-                lengths = {len(item) for item in each.value if isinstance(item, torch.Tensor) and item.dim()}
-                outside = {len(other.value) for other in tensors if not other.path.startswith(each.path)}
-                if len(lengths) > 1 or (len(each.value) in outside and len(first) not in outside):
-                    return len(each.value)
+        told = [each for each in tensors if each.is_named or (not each.is_guessed and _has_dim(each))]
+        first = min(told, key=lambda each: not each.is_named, default=tensors[0])
+        lists = (
+            each
+            for each in parts
+            if type(each.value) in (list, tuple) and first.path.startswith(f"{each.path}.")
+        )
+        holder = next((each for each in lists if each.dim in (None, 0) and (each.is_named or not told)), None)
+        if holder is not None:
+            by_item = self.reading.by_item
+            if _looks_like_samples(holder, first, tensors) if by_item is None else by_item:
+                self._samples = holder
+                return len(holder.value)
+        if told:
+            return _length(first)
         # A time step or a temperature of length 1 may come before the batch.
-        is_scalar = first.numel() == 1 and len(tensors) > 1
-        return len(tensors[1].value if is_scalar else first)
+        is_scalar = first.value.numel() == 1 and len(tensors) > 1
+        return len(tensors[1].value if is_scalar else first.value)
 
-    def _decide(self, argument: _Part, above: tuple[int, ...] = ()) -> Iterator[tuple[Any, ...]]:
-        value = argument.value
-        if id(argument) in above:
-            return
-        if not argument.is_named and self._has_one_item_to_a_sample(value):
-            argument.dim, self.is_guess = 0, True
-        elif argument.is_named and argument.dim is not None and not self._can_divide(argument):
-            argument.dim = None
-        if argument.dim is not None:
-            self.dims[argument.path] = argument.dim
+    def _decide(self, part: _Part, above: tuple[int, ...]) -> Hashable:
+        """Settle whether the part is divided. Returns its structure, and puts the rest in `constants`."""
+        value = part.value
+        if id(part) in above:
+            return None
+        if part.is_guessed:
+            part.dim = 0 if self._has_one_item_to_a_sample(part) else None
+        elif part.dim is not None and not self._can_divide(part):
+            part.dim = None
+        if part.dim is not None:
+            self.dims[part.path] = part.dim
+            self.is_guess |= not part.is_named
         if isinstance(value, torch.Tensor):
-            yield argument.path, argument.dim, value.dim(), value.dtype, value.is_cuda
-        elif argument.parts and argument.dim is None and not _is_plain_list(value):
-            yield argument.path, type(value)
-            for part in argument.parts.values():
-                yield from self._decide(part, (*above, id(argument)))
-        else:
-            yield argument.path, argument.dim, type(value), value is True
-            if type(value) in (int, str, float):
-                self.constants.append(value == 0 if type(value) is float else value)
+            return part.dim, value.dim(), value.dtype, value.is_cuda
+        if part.parts and part.dim is None and not _is_plain_list(value):
+            self.constants.append(tuple(key for key in part.parts if type(key) in (str, int, Attribute)))
+            structures = (self._decide(each, (*above, id(part))) for each in part.parts.values())
+            return type(value).__qualname__, *(structure for structure, _ in groupby(structures))
+        self.constants += _constants_in(value)
+        return part.dim, type(value).__qualname__, value is True
 
-    def _has_one_item_to_a_sample(self, value: Any) -> bool:
+    def _has_one_item_to_a_sample(self, part: _Part) -> bool:
+        value = part.value
         if _is_array(value):
             return len(value.shape) > 0 and value.shape[0] == self.batch_size and _is_dense(value)
         if type(value) not in (list, tuple) or len(value) != self.batch_size:
             return False
-        tensors = list(tensors_in(value))
+        # Otherwise it holds fields, such as inputs and labels, that happen to be as many as the samples.
+        tensors = [] if self.by_item else list(tensors_in(value))
         return not tensors or not all(each.dim() and len(each) == self.batch_size for each in tensors)
 
-    def _can_divide(self, argument: _Part) -> bool:
-        if not _is_array(argument.value):
-            return argument.dim == 0 and self._has_one_item_to_a_sample(argument.value)
-        if not argument.value.shape:
+    def _can_divide(self, part: _Part) -> bool:
+        if not _is_array(part.value):
+            return part.dim == 0 and self._has_one_item_to_a_sample(part)
+        if not part.value.shape or not (part.is_named or _has_dim(part)):
             return False
-        if _length(argument) != self.batch_size:
+        if part.is_named and _length(part) != self.batch_size:
             raise ValueError(
-                f"ddpfix: split= divides `{argument.path}` along dim {argument.dim}, of length "
-                f"{_length(argument)}, but the batch has {self.batch_size} samples. "
-                "Give None to copy it whole."
+                f"ddpfix: split= divides `{part.path}` along dim {part.dim}, of length {_length(part)}, "
+                f"but the batch has {self.batch_size} samples. Give None to copy it whole."
             )
-        return True
-
-    def alternatives(self) -> Iterator[Mapping[str, int | None]]:
-        """Other readings of the shapes, as values for `split=`."""
-        shapes = {
-            each.path: each.value.shape
-            for each in self._seen.values()
-            if isinstance(each.value, torch.Tensor)
-        }
-        guessed = [path for path in self.dims if path in shapes]
-        if self._overrides or not guessed:
-            return
-        if len(first := shapes[guessed[0]]) > 1:
-            dims = {
-                path: 1 if shape[1:2] == first[1:2] else 0 if shape[:1] == first[1:2] else None
-                for path, shape in shapes.items()
-            }
-            yield {path: dim for path, dim in dims.items() if dim is not None or path in guessed}
-        # The state of an RNN is (layers, batch, features), even beside batch-first input.
-        if states := {
-            path: 1
-            for path, shape in shapes.items()
-            if path != guessed[0] and len(shape) > 2 and shape[1] == self.batch_size
-        }:
-            yield states
-        if len(self.dims) > 1:
-            yield from ({path: None} for path in reversed(self.dims))
+        return _length(part) == self.batch_size
 
     def chunk(self, index: int | None, replica: Replica) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """One replica's arguments, or all of them for None. Forward may write them: they are copies."""
@@ -220,6 +258,8 @@ class Scatter:
             )
             if not isinstance(value, tuple):
                 replica.tracker.add_holder(ARGUMENT_PREFIX + argument.path, value, copy)
+        elif kind_of(value) is Kind.GENERATOR:
+            copy = replica.substitutes.get(id(value), value)
         else:
             return replica.device if isinstance(value, torch.device) and value.type == "cuda" else value
         if copy is not value:
@@ -233,6 +273,40 @@ class Scatter:
         if isinstance(replica.role, Isolated):  # its graph must not reach the caller's
             return tensor.detach().requires_grad_(tensor.requires_grad).to(device, copy=True)
         return tensor.to(device, copy=tensor.numel() <= MAX_KEPT_ELEMENTS)
+
+
+def _longest_prefix(path: str, names: Mapping[str, object]) -> str | None:
+    return max((name for name in names if path == name or path.startswith(f"{name}.")), key=len, default=None)
+
+
+def _looks_like_samples(holder: _Part, first: _Part, tensors: list[_Part]) -> bool:
+    """Whether a list is one of sequences, images or targets, and not of fields that each hold the batch."""
+    items = holder.value
+    if type(items) is not list:
+        return False
+    if not all(isinstance(item, torch.Tensor) for item in items):
+        return all(type(item) is dict and item.keys() == items[0].keys() for item in items) and len(items) > 2
+    outside = {len(other.value) for other in tensors if not other.path.startswith(f"{holder.path}.")}
+    are_images = all(
+        item.dim() == 3 and len(item) in _CHANNELS and item.is_floating_point() for item in items
+    )
+    has_other_lengths = len({len(item) for item in items if item.dim()}) > 1
+    return are_images or has_other_lengths or (len(items) in outside and len(first.value) not in outside)
+
+
+def _constants_in(value: Any) -> list[Hashable]:
+    """What a branch of forward may test, of a value that holds no tensor."""
+    if type(value) in (int, str, float) or isinstance(value, Enum):
+        return [value]
+    if callable(value):  # a loss function or a layer, which is new on every call if it is a closure
+        return [getattr(value, "__code__", None) or getattr(value, "__qualname__", type(value).__qualname__)]
+    if _is_plain_list(value) and all(type(item) is str for item in value):
+        return [frozenset(value)]
+    return []
+
+
+def _has_dim(part: _Part) -> bool:
+    return len(part.value.shape) > (part.dim or 0)
 
 
 def _can_open(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """What makes two calls the same kind of call, so that one plan serves both."""
 
 from collections.abc import Container, Hashable, Iterator
+from enum import EnumMeta
 from typing import Any, NamedTuple
 
 from ..inspection.kinds import Kind
@@ -16,20 +17,27 @@ class CallSignature(NamedTuple):
     """The key of a plan. It holds no tensor and no part of the model."""
 
     structure: Hashable  # of the arguments and of the model, with their booleans and torch's modes
-    values: Hashable  # their numbers and strings, which may choose a branch or be new on every call
+    values: tuple[Hashable, ...]  # their numbers and names, which may choose a branch or be new on every call
+    choices: (
+        Hashable  # the part of those that earns a trial: no counters, and of a float only whether it is 0
+    )
 
 
 def signature_of(
     scatter: Scatter, located: LocatedModel, modes: Hashable, counters: Container[str]
 ) -> CallSignature:
-    """`counters` names the attributes that forward itself writes. They are state, not settings."""
-    switches, values = [], list(scatter.constants)
+    """`counters` names the attributes that forward itself writes."""
+    switches, settings, counts = [], list(scatter.constants), []
     for name, value in _settings(located):
         if type(value) is bool:
             switches.append(value)
         elif name not in counters:
-            values.append(value == 0 if type(value) is float else value)
-    return CallSignature((scatter.structure, located.plan.signature, tuple(switches), modes), tuple(values))
+            settings.append(value)
+        elif name in located.plan.read_names:
+            counts.append(value)
+    structure = scatter.structure, located.plan.signature, tuple(switches), modes
+    choices = tuple([value == 0 if type(value) is float else value for value in settings])
+    return CallSignature(structure, (*settings, *counts), choices)
 
 
 def _settings(located: LocatedModel) -> Iterator[tuple[Any, Any]]:
@@ -46,4 +54,6 @@ def _settings(located: LocatedModel) -> Iterator[tuple[Any, Any]]:
             items = {name: held.__globals__.get(name) for name in plan.named_globals[index]}.items()
         else:
             continue
-        yield from [item for item in items if type(item[1]) in _SETTING_TYPES]
+        yield from [
+            item for item in items if type(item[1]) in _SETTING_TYPES or type(type(item[1])) is EnumMeta
+        ]

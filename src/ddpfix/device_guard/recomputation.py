@@ -10,18 +10,17 @@ from ..stack import CallStack
 from ..torch_private.frames import running_checkpoints, running_function_nodes
 from ..torch_private.modules import active_modes
 
-_HELD = "_ddpfix_guarded"
-
 
 def hold_during_recomputation(mode: TorchFunctionMode, stack: CallStack) -> None:
     """Call it from forward: it covers the checkpoints and custom Functions that are running now."""
+    marker = f"_ddpfix_{type(mode).__name__}"
     for node in running_function_nodes(stack):
-        if not hasattr(node, _HELD):
-            setattr(node, _HELD, True)
+        if not hasattr(node, marker):
+            setattr(node, marker, True)
             _hold_around_node(node, mode)
     for record in running_checkpoints(stack):
-        if not hasattr(record, _HELD):
-            setattr(record, _HELD, True)
+        if not hasattr(record, marker):
+            setattr(record, marker, True)
             record.recompute_fn = _under(mode, record.recompute_fn)
 
 
@@ -30,7 +29,7 @@ def _hold_around_node(node: Node, mode: TorchFunctionMode) -> None:
         mode.__enter__()
 
     def leave(inputs: Any, outputs: Any) -> None:  # after an error, the engine resets the thread's modes
-        if active_modes()[-1:] == [mode]:
+        if mode in active_modes():
             mode.__exit__(None, None, None)
 
     node.register_prehook(enter)

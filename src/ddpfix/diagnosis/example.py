@@ -11,21 +11,20 @@ import torch
 from torch import nn
 
 from ..batch import advice
+from ..batch.draws import CallDraws, DrawPlan, ReplicaDraws, Site
 from ..batch.plan import RunWhole, Verified
 from ..batch.scatter import Arguments, Scatter
-from ..batch.trial.trial import Trial
+from ..batch.trial.trial import run_trial
 from ..grad_sync.dry_run import dry_run
-from ..inspection.graph import ModelGraph
 from ..options import Options
 from ..patches.patcher import Patcher
 from ..replicas.building import isolated_copy
-from ..replicas.plan import CopyPlan
 from ..replicas.replica import Isolated, in_replica, making_replicas
 from ..replicas.shared_state import SharedState
 from ..reporting import Reporter
 from ..torch_private.modules import BACKWARD_HOOK_TABLES, IS_REPLICA, is_lazy
 from ..utils.devices import device_of
-from ..utils.random_state import RandomState
+from ..utils.random_state import DeviceRandomState
 from ..utils.trees import map_tensors, tensors_in
 from ..wrapping import without_compiled_wrappers
 from .emulated_placement import EmulatedPlacement
@@ -40,14 +39,18 @@ def try_example(
     model: nn.Module, example: Any, patcher: Patcher, reporter: Reporter, options: Options
 ) -> None:
     home = device_of(model) or torch.device("cpu")
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    state = RandomState(gpus if torch.cuda.is_initialized() else ())
-    graph = ModelGraph(model)
-    shared = SharedState(graph, CopyPlan(graph).redirected)
+    gpus = [
+        torch.device("cuda", index)
+        for index in range(torch.cuda.device_count() * torch.cuda.is_initialized())
+    ]
+    state = DeviceRandomState([torch.device("cpu"), *gpus])
     try:
         with in_replica(), torch.inference_mode(False), without_compiled_wrappers(model):
-            call = _run(model, _as_function(example, model), home, patcher, reporter)
-            shared.restore()
+            shared = SharedState(patcher.locate(model))
+            try:
+                call = _run(shared, _as_function(example, model), home, patcher, reporter)
+            finally:
+                shared.restore()
             if call is not None and not any(map(is_lazy, model.parameters())):
                 _try_splitting(model, call, home, patcher, reporter, options)
     except Exception as error:
@@ -56,7 +59,6 @@ def try_example(
         raise
     finally:
         state.restore()
-        shared.restore()
 
 
 def _as_function(example: Any, model: nn.Module) -> Callable[[nn.Module], Any]:
@@ -89,17 +91,22 @@ def _detached(value: Any) -> Any:
 
 
 def _run(
-    model: nn.Module,
+    shared: SharedState,
     example: Callable[[nn.Module], Any],
     home: torch.device,
     patcher: Patcher,
     reporter: Reporter,
 ) -> Arguments | None:
     """Returns the arguments of the example's first call to the model."""
+    model, held_generators = shared.located.model, shared.located.generators()
+    # The example draws from copies of these generators, which other threads may be using.
+    copied = DrawPlan(shared=frozenset(map(Site, ("random", "numpy.random", *held_generators))))
+    draws = ReplicaDraws(CallDraws(torch.device("cpu"), held_generators, copied), 0, home)
+    substitutes = {**shared.array_copies(), **draws.substitutes}
     calls: list[Arguments] = []
     with making_replicas():
         twin = isolated_copy(model, home, {}, as_parameters=True)
-        replica = patcher.repair(twin, home, patcher.locate(model), Isolated())
+        replica = patcher.repair(twin, home, shared.located, Isolated(), substitutes)
         placement = EmulatedPlacement(twin, patcher.mismatch_handler(twin))
         for table in (vars(copy) for _, _, copy in replica.modules):
             del table[IS_REPLICA]
@@ -118,7 +125,7 @@ def _run(
         return args, kwargs
 
     hook = twin.register_forward_pre_hook(on_call, prepend=True, with_kwargs=True)
-    with placement if home.type == "cpu" else contextlib.nullcontext():
+    with draws.active(), placement if home.type == "cpu" else contextlib.nullcontext():
         dry_run(twin, lambda: guard.run(functools.partial(example, twin)), reporter)
     hook.remove()
     for step in replica.cycle_breakers:
@@ -139,10 +146,11 @@ def _try_splitting(
         reporter.note("The example has fewer than two samples, so splitting it was not tried.")
         return
     with EmulatedPlacement(model, lambda *_: True) if home.type == "cpu" else contextlib.nullcontext():
-        plan = Trial(patcher, patcher.locate(model), "forward", [home, home], scatter).run(options.gather)
+        plan = run_trial(patcher, patcher.locate(model), "forward", [home, home], scatter, options.gather)
     if isinstance(plan, RunWhole) and plan.is_provisional:
         reporter.note("The example's call changes the model, so its first trial split says little.")
-    elif scatter.is_guess or not isinstance(plan, RunWhole):
-        advice.report_plan(reporter, model, scatter, plan)
+    else:
+        scatter = scatter if isinstance(plan, RunWhole) else scatter.with_reading(plan.reading)
+        advice.adopted(reporter, model, scatter, plan, options.skip)
     for path in plan.written_paths if isinstance(plan, Verified) else ():
         patcher.on_write(model, path)

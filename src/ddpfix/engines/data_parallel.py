@@ -9,28 +9,28 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..batch import advice
-from ..batch.chunk import ChunkResult, in_threads, in_turn, run_chunk
-from ..batch.gather.gatherer import Gatherer
+from ..batch.chunk import ChunkResult, in_threads, run_chunk
+from ..batch.code_path import PathRecorder
+from ..batch.draws import CallDraws, ReplicaDraws, distinct_gpu_noise
 from ..batch.gather.guessed import GuessingGatherer
 from ..batch.gather.learned import RuleGatherer
 from ..batch.gather.ops import CannotGather
 from ..batch.gather.reductions import ReductionTrace
-from ..batch.gather.writes import gather_writes, written_tensors
+from ..batch.gather.writes import GatheredWrites, gather_writes, written_tensors
 from ..batch.plan import Basis, RunWhole, SplitPlan, Unverified, Verified
-from ..batch.planner import Planner, SplitFailed
+from ..batch.planner import ONE_SAMPLE, Planner, SplitFailed
 from ..batch.rules import TRIAL_SPLIT, UNCOMPILED_REPLICAS
-from ..batch.scatter import Arguments, Scatter
+from ..batch.scatter import Arguments, Reading, Scatter
 from ..batch.signature import CallSignature, signature_of
-from ..batch.trial.hazards import caller_asks_for_gradients
-from ..batch.trial.trial import Trial
+from ..batch.trial.trial import run_trial
 from ..replicas.building import keep_unused_gradients_none, replicas_of
 from ..replicas.replica import Attached, making_replicas
 from ..reporting import Layout
@@ -43,8 +43,13 @@ from ..utils.devices import move_inputs
 from ..utils.trees import tensors_in
 from ..wrapping import without_compiled_wrappers
 from .base import Call, Engine, EngineContext
+from .gpu_usage import GpuUsage, Idle
 from .placement import LocalPlacement
 from .single_device import SingleDeviceEngine
+
+_SMALL_BATCH = Idle(
+    "the batch has fewer samples than there are GPUs", "use a larger batch, or launch with torchrun"
+)
 
 
 class DataParallelEngine(Engine):
@@ -54,54 +59,86 @@ class DataParallelEngine(Engine):
         self.context, self.planner = context, Planner(context.patcher)
         self._placement = LocalPlacement(context.options, context.reporter)
         self._whole = SingleDeviceEngine(context)
-        self._gpu_count = 0
-        self._may_split = self._has_accepted = False
+        self.usage = GpuUsage(context.reporter, context.options.skip)
+        self._may_split = False
+        # A split call reads the model's state and writes it back later, so calls must not overlap.
+        self._lock = threading.RLock()
+        self._forward_calls = 0
 
     def setup(self, model: nn.Module, *, is_copy: bool) -> None:
         if self.context.unsupported is None:
-            self._gpu_count = 0 if is_copy else len(self._placement.place_at_prepare(model))
+            self.usage.expected = 0 if is_copy else len(self._placement.place_at_prepare(model))
             self._may_split = self._placement.may_split()
 
     def accepts(self, call: Call) -> bool:
         if not call.is_batched or self.context.unsupported is not None:
             return False
-        call.devices = self._placement.place_for(call)
-        if not self._has_accepted:
-            self._gpu_count, self._has_accepted = len(call.devices), len(call.devices) > 1
-        return len(call.devices) > 1 and call.method != "generate"
+        gpus = self._placement.place_for(call)
+        idle = self._placement.reason_for_one_gpu(call) if len(gpus) > 1 else None
+        if len(gpus) > 1 and idle is None:
+            call.devices, self.usage.expected = gpus, len(gpus)
+            return True
+        self.usage.expected *= self._forward_calls > 0
+        if idle is not None:
+            self.usage.count(1, len(gpus), idle)
+        return False
 
     def covers_inner_calls(self, call: Call) -> bool:
         return call.is_forward
 
     def run(self, call: Call) -> Any:
-        return self._run_forward(call) if call.is_forward else self._run_other_method(call)
+        if call.is_forward:
+            return self._run_forward(call)
+        forward_calls = self._forward_calls
+        result = self.run_whole(call)
+        self._count_other_method(call, has_called_forward=self._forward_calls > forward_calls)
+        return result
 
     @uncompiled
     def _run_forward(self, call: Call) -> Any:
-        model, reporter = call.model, self.context.reporter
-        arguments = Arguments.of(model, call.args, call.kwargs)
+        arguments = Arguments.of(call.model, call.args, call.kwargs)
         scatter = Scatter(arguments, self.context.options.split, len(call.devices))
-        if scatter.batch_size == 0:
-            reporter.note("A call with no tensor to split runs on the first GPU.")
-        # torch's cache of parametrized weights has one entry for the model and all its replicas.
-        if len(scatter.sizes) < 2 or caches_parametrizations() or any(map(is_lazy, model.parameters())):
-            return self.run_whole(call)
-        with without_compiled_wrappers(model) as has_compiled_child:
-            split_call = _SplitCall(self, call, scatter)
-            has_compiled_part = has_compiled_child or split_call.located.plan.is_compiled
-            if has_compiled_part or call.is_compiled or is_in_compiled_call(call.caller):
-                reporter.add(UNCOMPILED_REPLICAS.finding(action="the replicas run uncompiled."))
-            with contextlib.suppress(_BecameUnsupported):
-                return self.planner.run(split_call)
-            return self.run_whole(call)
+        if unused := scatter.unused_overrides():
+            self.context.reporter.note(f"split= names {unused}, which is not in some call's arguments.")
+        with self._lock:
+            self._forward_calls += 1
+            if (idle := self._reason_not_to_split(call, scatter)) is not None:
+                self.usage.count(1, len(call.devices), idle)
+                return self.run_whole(call)
+            with without_compiled_wrappers(call.model) as has_compiled_child:
+                split_call = _SplitCall(self, call, scatter)
+                has_compiled_part = has_compiled_child or split_call.located.plan.is_compiled
+                if has_compiled_part or call.is_compiled or is_in_compiled_call(call.caller):
+                    self.context.reporter.add(
+                        UNCOMPILED_REPLICAS.finding(action="the replicas run uncompiled.")
+                    )
+                with contextlib.suppress(_BecameUnsupported):
+                    return self.planner.run(split_call)
+                self.usage.count(1, len(call.devices))
+                return self.run_whole(call)
 
-    def _run_other_method(self, call: Call) -> Any:
-        self._note_unsplit_method(call.method)
-        return self.run_whole(call)
+    def _reason_not_to_split(self, call: Call, scatter: Scatter) -> Idle | None:
+        if scatter.batch_size == 0:
+            self.context.reporter.note("A call with no tensor to split runs on the first GPU.")
+            return Idle(
+                "no tensor was found in its arguments", "pass the batch as tensors, or launch with torchrun"
+            )
+        if len(scatter.sizes) < 2:
+            return _SMALL_BATCH
+        if caches_parametrizations():  # torch's cache has one entry for the model and all its replicas
+            return Idle("parametrize.cached() is on")
+        return Idle("a lazy layer has no weights yet") if any(map(is_lazy, call.model.parameters())) else None
 
     @uncompiled
-    def _note_unsplit_method(self, name: str) -> None:
-        self.context.reporter.note(f"{name}() runs on the first GPU. Only its calls to forward are split.")
+    def _count_other_method(self, call: Call, has_called_forward: bool) -> None:
+        self.context.reporter.note(
+            f"{call.method}() runs on the first GPU. Only its calls to forward are split."
+        )
+        if not has_called_forward:
+            idle = Idle(
+                f"{call.method}() does not call forward", "compute in forward, or launch with torchrun"
+            )
+            self.usage.count(1, len(call.devices), idle)
 
     def run_whole(self, call: Call) -> Any:
         call.args, call.kwargs = move_inputs((call.args, call.kwargs), call.devices[0])
@@ -111,7 +148,7 @@ class DataParallelEngine(Engine):
         return self._may_split
 
     def describe(self) -> Layout | None:
-        return Layout("DataParallel", f"{self._gpu_count} GPUs") if self._gpu_count > 1 else None
+        return self.usage.describe()
 
 
 class _BecameUnsupported(Exception):
@@ -127,58 +164,74 @@ class _SplitCall:
         self._patcher, self._planner = engine.context.patcher, engine.planner
         self._may_try = TRIAL_SPLIT not in self._options.skip
         self.located = self._patcher.locate(call.model)
-        self._asks_for_gradients = caller_asks_for_gradients(call.caller)
+        self.reading = scatter.reading
+        self.written_tensors: frozenset[str] = frozenset()
 
     def signature(self) -> CallSignature:
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cuda"), self._asks_for_gradients
-        counters = self._planner.written_names
-        return signature_of(self._scatter, self.located, (self._call.method, modes), counters)
+        modes = self._call.method, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
+        return signature_of(self._scatter, self.located, modes, self._planner.written_names)
 
-    def default_plan(self) -> SplitPlan | None:
-        return None if self._may_try and self._scatter.is_guess else Unverified(Basis.UNTRIED)
+    def reread(self, reading: Reading) -> bool:
+        scatter = self._scatter.with_reading(reading)
+        if len(scatter.sizes) > 1:
+            self._scatter, self.reading = scatter, reading
+        return self.reading == reading
 
     def trial(self) -> SplitPlan:
         call = self._call
+        if not self._may_try:
+            return Unverified(Basis.UNTRIED)
         if (unsupported := find_unsupported(call.model, call.caller)) is not None:
             self._reporter.add(unsupported.finding())
             raise _BecameUnsupported
         with self._eager():
-            trial = Trial(self._patcher, self.located, call.method, call.devices, self._scatter)
-            return trial.run(self._options.gather, self._asks_for_gradients)
+            return run_trial(
+                self._patcher, self.located, call.method, call.devices, self._scatter, self._options.gather
+            )
 
-    def adopt(self, plan: SplitPlan, *, is_final: bool) -> SplitPlan:
-        if not (self._scatter.is_guess or is_final or isinstance(plan, Verified)):
-            return Unverified(Basis.OVERRIDE)
-        advice.report_plan(self._reporter, self._call.model, self._scatter, plan)
-        return plan
+    def adopt(self, plan: SplitPlan) -> SplitPlan:
+        return advice.adopted(self._reporter, self._call.model, self._scatter, plan, self._options.skip)
 
-    def run_whole(self, plan: RunWhole) -> Any:
-        result = self._engine.run_whole(self._call)
+    def run_whole(self, plan: RunWhole, recorder: PathRecorder | None) -> Any:
+        self._engine.usage.count(
+            1, len(self._call.devices), _SMALL_BATCH if plan.reason == ONE_SAMPLE else None
+        )
+        if recorder is None:
+            result = self._engine.run_whole(self._call)
+        else:
+            result = recorder.run(functools.partial(self._engine.run_whole, self._call))
+            recorder.finish()
         if plan.is_provisional:
             self.located = self._patcher.locate(self._call.model)
         return result
 
-    def run_split(self, plan: Verified | Unverified, *, is_last_try: bool) -> Any:
-        chunks = self._run_replicas(plan)
+    def run_split(
+        self, plan: Verified | Unverified, recorder: PathRecorder | None, *, is_last_try: bool
+    ) -> Any:
+        call, scatter = self._call, self._scatter
+        devices = call.devices[: len(scatter.sizes)]
+        call_draws = CallDraws(devices[0], {**self.located.generators(), **scatter.generators()}, plan.draws)
+        draws = [ReplicaDraws(call_draws, index, device) for index, device in enumerate(devices)]
+        chunks = self._run_replicas(plan, devices, draws, recorder)
         self._check_errors(chunks, must_raise=is_last_try and isinstance(plan, Unverified))
-        try:
-            gatherer = self._gatherer(chunks, plan)
-            result = gatherer.gather([chunk.result for chunk in chunks], "output")
-            writes = gather_writes(gatherer) if self._patcher.keeps_writes else []
-        except CannotGather as failure:
-            raise SplitFailed(RunWhole(failure.reason, failure.path)) from None
-        if unused := gatherer.unused_overrides():
-            self._reporter.note(f"gather= names {unused}, which is not in some call's result.")
-        if isinstance(plan, Unverified) and not plan.has_run:
-            known = replace(plan, has_run=True, written_tensors=written_tensors(writes))
-            self._planner.remember(self.signature(), known)
-        self._planner.apply(writes, self._call.model)
+        if recorder is not None:
+            recorder.finish()
+        result, writes = self._gather(chunks, plan)
+        self._planner.apply(writes, call.model)
+        call_draws.advance(draws)
+        self.written_tensors = written_tensors(writes)
+        self._engine.usage.count(len(devices), len(call.devices), _SMALL_BATCH)
         return result
 
-    def _run_replicas(self, plan: Verified | Unverified) -> list[ChunkResult]:
+    def _run_replicas(
+        self,
+        plan: Verified | Unverified,
+        devices: Sequence[torch.device],
+        draws: Sequence[ReplicaDraws],
+        recorder: PathRecorder | None,
+    ) -> list[ChunkResult]:
         """See [Note: Life of a replica]."""
-        call, patcher, scatter = self._call, self._patcher, self._scatter
-        devices = call.devices[: len(scatter.sizes)]
+        call, patcher = self._call, self._patcher
         verified = plan if isinstance(plan, Verified) else None
         is_observed = isinstance(plan, Unverified) and not plan.has_run
         if verified and verified.inputs_given_gradients:
@@ -192,18 +245,18 @@ class _SplitCall:
                 keep_unused_gradients_none(roots[0], len(roots))
                 for index, (root, device) in enumerate(zip(roots, devices, strict=True)):
                     role = Attached(index, plan.written_tensors, is_observed)
-                    replica = patcher.repair(root, device, self.located, role)
-                    args, kwargs = scatter.chunk(index, replica)
+                    replica = patcher.repair(root, device, self.located, role, draws[index].substitutes)
+                    args, kwargs = self._scatter.chunk(index, replica)
                     forward = functools.partial(getattr(root, call.method), *args, **kwargs)
+                    forward = functools.partial(recorder.run, forward) if recorder else forward
                     trace = None if verified and not verified.needs_trace else ReductionTrace()
-                    job = functools.partial(run_chunk, patcher, replica, forward, trace)
-                    jobs.append(functools.partial(job, may_suspend_modes=bool(verified)))
+                    modes = [draws[index].active()] if plan.draws.sources() else []
+                    job = functools.partial(run_chunk, patcher, replica, forward, trace, modes)
+                    jobs.append(functools.partial(job, may_suspend_modes=bool(verified) and not recorder))
         except (RuntimeError, AssertionError, IndexError) as error:  # torch cannot replicate this model
             return [ChunkResult(devices[0], error=error)]
-        with self._eager():
-            return (
-                in_turn(jobs, devices) if verified and verified.draws_on_host else in_threads(jobs, devices)
-            )
+        with self._eager(), distinct_gpu_noise(devices):
+            return in_threads(jobs, devices)
 
     def _check_errors(self, chunks: list[ChunkResult], must_raise: bool) -> None:
         """A replica's error may come from the split, so it leads to a new trial where it can."""
@@ -220,13 +273,26 @@ class _SplitCall:
         reason = f"a replica raised {type(error).__name__}: {error}"
         raise SplitFailed(RunWhole(reason, location=line_of(error)))
 
-    def _gatherer(self, chunks: Sequence[ChunkResult], plan: Verified | Unverified) -> Gatherer:
+    def _gather(
+        self, chunks: Sequence[ChunkResult], plan: Verified | Unverified
+    ) -> tuple[Any, GatheredWrites]:
         sizes, overrides = self._scatter.sizes, self._options.gather
-        if isinstance(plan, Verified):
-            return RuleGatherer(chunks, sizes, overrides, plan.rules)
-        can_ask_a_trial = self._may_try and plan.basis in (Basis.UNTRIED, Basis.FORWARD_RAISES)
-        dim = next(iter(self._scatter.dims.values()))
-        return GuessingGatherer(chunks, sizes, overrides, dim=dim, only_if_sure=can_ask_a_trial)
+        try:
+            gatherer = (
+                RuleGatherer(chunks, sizes, overrides, plan.rules)
+                if isinstance(plan, Verified)
+                else GuessingGatherer(chunks, sizes, overrides, dim=self._scatter.dim)
+            )
+            result = gatherer.gather([chunk.result for chunk in chunks], "output")
+            writes = gather_writes(gatherer) if self._patcher.keeps_writes else []
+        except CannotGather as failure:
+            raise SplitFailed(RunWhole(failure.reason, failure.path)) from None
+        if unused := gatherer.unused_overrides():
+            self._reporter.note(f"gather= names {unused}, which is not in some call's result.")
+        if isinstance(gatherer, RuleGatherer):
+            result, values = gatherer.with_links((result, [value for _, value in writes]))
+            writes = [(write, value) for (write, _), value in zip(writes, values, strict=True)]
+        return result, writes
 
     def _eager(self) -> contextlib.AbstractContextManager[Any]:
         """Compiled functions are bound to the model's own weights, so replicas must run them uncompiled."""

@@ -17,6 +17,7 @@ from ..unsupported import find_unsupported
 from ..utils.devices import device_of, move_model
 from ..utils.trees import tensors_in
 from .base import Call
+from .gpu_usage import Idle
 
 
 def is_one_rank() -> bool:
@@ -59,15 +60,19 @@ class LocalPlacement:
                 self._warn_of_idle_gpus(call)
             elif find_unsupported(model, call.caller) is None:
                 move_model(model, home)
-        gpus = self._gpus(home)
-        # A checkpoint around the whole model replays the dropout of its inputs' GPU only.
-        if len(gpus) > 1 and (
-            is_transformed()
-            or is_in_checkpoint(call.caller)
-            or self._is_left_to_a_framework(model, call.caller)
-        ):
-            return gpus[:1]
-        return gpus
+        return self._gpus(home)
+
+    def reason_for_one_gpu(self, call: Call) -> Idle | None:
+        """Why a call must stay on one GPU, whatever its arguments are."""
+        if self._is_left_to_a_framework(call.model, call.caller):
+            return Idle(
+                "a framework or a wrapper chose one device", 'launch with torchrun, or pass strategy="dp"'
+            )
+        if is_transformed():
+            return Idle("it runs under a torch.func transform")
+        if is_in_checkpoint(call.caller):  # which replays the dropout of its inputs' GPU only
+            return Idle("a checkpoint encloses the whole model", "put the checkpoints inside forward")
+        return Idle("generate() is never split") if call.method == "generate" else None
 
     def _is_left_to_a_framework(self, model: nn.Module, caller: CallStack) -> bool:
         is_told = self._options.strategy == "dp" or self._options.device_ids

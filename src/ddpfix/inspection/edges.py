@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..reporting.locations import is_installed, is_torch_or_stdlib
+from ..reporting.locations import is_torch_or_stdlib
 from ..torch_private.modules import (
     CHILDREN,
     FORWARD_HOOK_TABLES,
@@ -20,6 +20,7 @@ from ..torch_private.modules import (
 from ..utils.trees import ATOMS, attributes_of
 from .bytecode import decoded, names_in
 from .kinds import PLAIN_VALUES, Kind, kind_of
+from .ownership import is_users_file
 
 MAX_ITEMS = 2000
 _MAX_CONSTANTS = 64
@@ -86,9 +87,13 @@ def _items(values: Iterable[Any]) -> list[tuple[Key, Any]]:
     items = [(("item", index), part) for index, part in enumerate(values)]
     if len(items) > _MAX_CONSTANTS and all(_is_plain_row(part) for _, part in items[:: len(items) // 8]):
         return []
-    if sum(type(part) is torch.Tensor for _, part in items) > _MAX_CONSTANTS:  # likely a log of results
-        return [(key, part) for key, part in items if type(part) is not torch.Tensor]
+    if sum(_is_data(part) for _, part in items) > _MAX_CONSTANTS:  # likely a log of results
+        return [(key, part) for key, part in items if not _is_data(part)]
     return items
+
+
+def _is_data(value: object) -> bool:
+    return type(value) is torch.Tensor or kind_of(value) is Kind.ARRAY
 
 
 def _is_plain_row(value: Any) -> bool:
@@ -103,7 +108,7 @@ def _function_edges(function: FunctionType) -> list[tuple[Key, Any]]:
         return pairs
     pairs += [(("default", index), part) for index, part in enumerate(function.__defaults__ or ())]
     pairs += [(("keyword", name), part) for name, part in (function.__kwdefaults__ or {}).items()]
-    if not is_installed(code.co_filename):
+    if is_users_file(code.co_filename):
         return pairs + [(("global", name), space[name]) for name in decoded(code).globals if name in space]
     # Of a library's globals only modules and tensors count. Its registries and caches must not be copied.
     named = ((name, space[name]) for name in names_in(code) if name in space)

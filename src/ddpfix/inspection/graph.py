@@ -15,6 +15,7 @@ from ..torch_private.modules import FORWARD_HOOK_TABLES, buffers_of, parameters_
 from .bytecode import decoded, names_in
 from .edges import MAX_ITEMS, Key, computes, edges_of
 from .kinds import Kind, is_library_class, is_users, kind_of
+from .ownership import claim_packages_of
 from .reach import ClassMember, ReachableCode, Reached, layers_of
 
 _MAX_DEPTH = 50
@@ -46,6 +47,7 @@ class ModelGraph:
     """
 
     def __init__(self, model: nn.Module, entry: str = "forward") -> None:
+        claim_packages_of(map(class_of, model.modules()))
         self.model = model
         self.objects: list[Any] = []
         self.nodes: list[Node] = []

@@ -13,9 +13,11 @@ import torch
 from torch import nn
 
 from ..integrations import INTEGRATIONS
-from ..reporting.locations import is_installed, is_torch_or_stdlib
+from ..reporting.locations import is_torch_or_stdlib
 from ..torch_private.operators import COMPILER_PACKAGE, OPERATORS_MODULE
+from ..utils.random_state import is_generator_class
 from ..utils.trees import ATOMS, HEAP_TYPE, is_plain_class
+from .ownership import file_of, is_users_file
 
 GPU_NAME = re.compile(r"cuda:\d+")
 PLAIN_VALUES = ATOMS - {torch.device, str}
@@ -61,6 +63,8 @@ class Kind(enum.Enum):
     WEAK = enum.auto()
     TENSOR = enum.auto()
     DEVICE = enum.auto()
+    ARRAY = enum.auto()
+    GENERATOR = enum.auto()  # of random numbers
 
 
 _BY_BASE: tuple[tuple[type | tuple[type, ...], Kind | None], ...] = (
@@ -110,8 +114,12 @@ def _classify(kind: type) -> Kind | None:
     for bases, found in _BY_BASE:
         if issubclass(kind, bases):
             return found
+    if is_generator_class(kind):
+        return Kind.GENERATOR
     for base in kind.__mro__[:-1]:
         home = str(base.__module__)
+        if (home, base.__name__) == ("numpy", "ndarray"):
+            return Kind.ARRAY
         if f"{home}.{base.__name__}" in _STANDARD_RECORDS:
             return Kind.OBJECT
         is_standard = home.partition(".")[0] in sys.stdlib_module_names and is_torch_or_stdlib_class(base)
@@ -120,21 +128,16 @@ def _classify(kind: type) -> Kind | None:
     return Kind.OBJECT if is_plain_class(kind) else None
 
 
-def _file_of(kind: type) -> str:
-    return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-
-
 def is_torch_or_stdlib_class(kind: type) -> bool:
     """Whether the class is torch's, Python's or ours."""
     is_built_in = kind.__module__ != "builtins" and kind.__module__ in sys.builtin_module_names
-    return not kind.__flags__ & HEAP_TYPE or is_built_in or is_torch_or_stdlib(_file_of(kind))
+    return not kind.__flags__ & HEAP_TYPE or is_built_in or is_torch_or_stdlib(file_of(kind))
 
 
 def is_library_class(kind: type) -> bool:
-    return is_torch_or_stdlib_class(kind) or is_installed(_file_of(kind))
+    return is_torch_or_stdlib_class(kind) or not is_users_file(file_of(kind))
 
 
 def is_users(function: FunctionType) -> bool:
     """Whether the function is from the user's own files, and not from Python or an installed package."""
-    file = function.__code__.co_filename
-    return not is_torch_or_stdlib(file) and not is_installed(file)
+    return is_users_file(function.__code__.co_filename)

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..reporting.locations import is_installed, is_torch_or_stdlib
+from ..reporting.locations import is_torch_or_stdlib
 from ..torch_private.modules import children_of
 from ..utils.trees import attributes_of
 from .bytecode import decoded, names_in, strings_in
 from .edges import contents_of
 from .kinds import Kind, is_library_class, is_torch_or_stdlib_class, is_users, kind_of
+from .ownership import is_users_file
 
 # `x.dtype` and `x.to` must not make the model's own `dtype` and `to` reachable.
 _AMBIGUOUS = frozenset(name for kind in (torch.Tensor, nn.Module, dict, list, set, str) for name in dir(kind))
@@ -138,7 +139,7 @@ def _helpers_of(function: FunctionType) -> Iterator[FunctionType]:
             yield from layers_of(value)
         elif type(value) is ModuleType:
             file = vars(value).get("__file__")
-            if file and not is_torch_or_stdlib(file) and not is_installed(file):
+            if file and is_users_file(file):
                 yield from (
                     part for key in sorted(names) if type(part := vars(value).get(key)) is FunctionType
                 )

@@ -9,8 +9,8 @@ from .base import Integration
 class Accelerate(Integration):
     """An `Accelerator` places the models that it prepares, and marks them."""
 
-    placing_modules = ("accelerate.",)
+    packages = ("accelerate",)
     shared_modules = ("accelerate.accelerator",)
 
     def has_placed(self, model: nn.Module, caller: CallStack) -> bool:
-        return bool(vars(model).get("_is_accelerate_prepared")) or super().has_placed(model, caller)
+        return bool(vars(model).get("_is_accelerate_prepared"))

@@ -37,14 +37,28 @@ class Integration:
 
     # Findings of its own. `skip=` takes their names.
     rules: tuple[Rule, ...] = ()
+    # Its top-level packages. Their code is large and keeps no state of a model's, so it is read only in part.
+    packages: tuple[str, ...] = ()
     # The Python modules, by prefix, that put a model on its devices themselves before they call it.
     placing_modules: tuple[str, ...] = ()
     # The Python modules, by prefix, whose objects may hold the model but must never be copied for a replica.
     shared_modules: tuple[str, ...] = ()
 
     def has_placed(self, model: nn.Module, caller: CallStack) -> bool:
-        """Whether the framework chose one device for the model, so that ddpfix should use no others."""
-        return bool(caller.in_modules(*self.placing_modules))
+        """Whether the framework chose one device for the model, so that ddpfix should use no others.
+
+        By default: whether one of its objects that holds the model is among the callers.
+        """
+        owners = {
+            id(each): each
+            for frame in caller.in_modules(*self.placing_modules)
+            if (each := frame.variable("self")) is not None
+        }
+        held = (
+            each for owner in owners.values() for each in (owner, *getattr(owner, "__dict__", {}).values())
+        )
+        modules = (each for each in held if issubclass(type(each), nn.Module))
+        return any(vars(part) is vars(model) for module in modules for part in module.modules())
 
     def wrapped_child(self, module: nn.Module) -> str | None:
         """If `module` is one of the framework's wrappers: the name of the child that it wraps."""

@@ -11,6 +11,7 @@ _FABRIC_CHILD = "_forward_module"
 class Lightning(Integration):
     """Both choose the devices. A LightningModule holds its Trainer, and Fabric wraps the model."""
 
+    packages = ("lightning", "lightning_fabric", "pytorch_lightning")
     placing_modules = ("lightning.", "lightning_fabric.", "pytorch_lightning.")
     shared_modules = ("lightning.pytorch.trainer", "pytorch_lightning.trainer")
 

@@ -29,6 +29,7 @@ class Transformers(Integration):
     """Trainer and the pipelines choose the devices. Trainer may also scale the model's loss wrongly."""
 
     rules = (TRAINER_SCALES_LOSS,)
+    packages = ("transformers", "peft")
     placing_modules = ("transformers.pipelines.", "transformers.trainer")
     shared_modules = ("transformers.tokenization", "transformers.trainer")
 

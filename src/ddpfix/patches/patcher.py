@@ -57,14 +57,23 @@ class Patcher:
         return LocatedModel(self._plan, graph.objects)
 
     def repair(
-        self, root: nn.Module, device: torch.device, source: LocatedModel, role: Attached | Isolated
+        self,
+        root: nn.Module,
+        device: torch.device,
+        source: LocatedModel,
+        role: Attached | Isolated,
+        substitutes: Mapping[int, Any] | None = None,
     ) -> Replica:
-        """Make a bare replica of `source` ready to run. See [Note: Life of a replica]."""
+        """Make a bare replica of `source` ready to run. See [Note: Life of a replica].
+
+        `substitutes` has the replica's own arrays and generators, by the id of the model's.
+        """
         patches = self._patches
         if isinstance(role, Isolated) and not self.keeps_writes:  # it must never write to the model
             patches = [LostState(self._reporter), *patches]
         with making_replicas():
             replica = Replica(root, device, source, role, self._copies)
+            replica.substitutes.update(substitutes or {})
             for patch in patches:
                 patch.on_replica(replica)
             Rebinding(replica, self._classes).run()

@@ -17,7 +17,7 @@ _MUTABLE = (Kind.MODULE, Kind.OBJECT, Kind.DICT, Kind.LIST, Kind.SET)
 _MAX_COPIED_ITEMS = 100_000
 _SMALL = 64
 _CHANGING = frozenset(
-    {"add", "append", "appendleft", "clear", "extend", "insert", "pop", "setdefault", "update"}
+    "add append appendleft at clear copyto extend fill insert pop remove setdefault update".split()
 )
 
 
@@ -27,11 +27,16 @@ class CopyPlan:
     It holds the shape of the graph and none of its objects, so it keeps no model or tensor alive.
     """
 
-    def __init__(self, graph: ModelGraph) -> None:
+    def __init__(self, graph: ModelGraph, *, copies_shared_state: bool = False) -> None:
+        """`copies_shared_state` is for a trial. Real replicas share what is large and only read."""
         self.nodes = graph.nodes
         self._shapes = [_shape(value, node) for value, node in zip(graph.objects, self.nodes, strict=True)]
         self.assigned_globals = _assigned_globals(graph)
-        self.copied = _leading_to(self.nodes, self._seeds(graph))
+        shared = graph.used_holders(Kind.ARRAY, Kind.DICT, Kind.LIST, Kind.SET) if copies_shared_state else ()
+        self.generators = {
+            f"{graph.label(index)}#{index}": index for index in graph.used_holders(Kind.GENERATOR)
+        }
+        self.copied = _leading_to(self.nodes, self._seeds(graph) | set(shared))
         self.labels = {index: _label(graph, index) for index in self.copied}
         # A registered module is torch's to copy. It needs more only where it holds something else.
         self.copied = [index for index in self.copied if not self._is_plain_module(index, self.labels)]
@@ -42,6 +47,7 @@ class CopyPlan:
         )
         # The first replica shares the model's weights, and a write through `.data` advances no version.
         self.compared_names = set(_names_written_in_place(graph))
+        self.read_names = set(_names_read(graph))
         self.named_globals = {
             index: sorted(decoded(value.__code__).globals)
             for index, (node, value) in enumerate(zip(self.nodes, graph.objects, strict=True))
@@ -52,7 +58,12 @@ class CopyPlan:
             for value, node in zip(graph.objects, self.nodes, strict=True)
             if node.kind in _CODE
         )
-        self.signature = hash(frozenset((node.kind, graph.label(i)) for i, node in enumerate(self.nodes)))
+        self.signature = hash(
+            frozenset(
+                (node.kind, graph.label(index), _code_of(graph, index))
+                for index, node in enumerate(self.nodes)
+            )
+        )
 
     def locate(self, model: nn.Module) -> list[Any] | None:
         """The objects that stand at the plan's nodes now. None where the plan is stale."""
@@ -79,7 +90,7 @@ class CopyPlan:
         )
 
     def _seeds(self, graph: ModelGraph) -> set[int]:
-        seeds, changed = set(), set(_names_of_changed_containers(graph))
+        seeds, changed = set(self.generators.values()), set(changed_names(graph))
         for index, (node, value) in enumerate(zip(self.nodes, graph.objects, strict=True)):
             if node.kind in (Kind.MODULE, Kind.TENSOR, Kind.DEVICE) or _may_be_written(graph, index, changed):
                 seeds.add(index)
@@ -101,6 +112,10 @@ class LocatedModel(NamedTuple):
     def model(self) -> nn.Module:
         return self.objects[0]
 
+    def generators(self) -> dict[str, Any]:
+        """The random number generators that forward can reach, each under a name of its own."""
+        return {name: self.objects[index] for name, index in self.plan.generators.items()}
+
 
 def _may_be_written(graph: ModelGraph, index: int, changed: Container[str | None]) -> bool:
     node, value = graph.nodes[index], graph.objects[index]
@@ -121,11 +136,11 @@ def _is_in_a_library(graph: ModelGraph, node: Node) -> bool:
     )
 
 
-def _names_of_changed_containers(graph: ModelGraph) -> Iterator[str]:
-    """A large container is copied only where some statement may change it: most are vocabularies."""
+def changed_names(graph: ModelGraph) -> Iterator[str]:
+    """The names in the statements that may change a container or an array. Most large ones are only read."""
     for function in (reached.function for reached in graph.code if is_users(reached.function)):
         for statement in decoded(function.__code__).statements:
-            if statement.receiver or not _CHANGING.isdisjoint(statement.names):
+            if statement.receiver or "out" in statement.strings or not _CHANGING.isdisjoint(statement.names):
                 yield from statement.names
 
 
@@ -136,6 +151,19 @@ def _names_written_in_place(graph: ModelGraph) -> Iterator[str]:
                 names = (*statement.names, statement.stored_attribute or "")
                 if any(name == "data" or (name.endswith("_") and not name.endswith("__")) for name in names):
                     yield from statement.names
+
+
+def _names_read(graph: ModelGraph) -> Iterator[str]:
+    """Without a counter that is only advanced, and that therefore chooses no branch."""
+    for function in (reached.function for reached in graph.code if is_users(reached.function)):
+        for statement in decoded(function.__code__).statements:
+            yield from (name for name in statement.names if name != statement.stored_attribute)
+
+
+def _code_of(graph: ModelGraph, index: int) -> object:
+    """What tells one function or class from another that is put in its place."""
+    kind, value = graph.nodes[index].kind, graph.objects[index]
+    return value.__code__ if kind is Kind.FUNCTION else type(value).__qualname__
 
 
 def _assigned_globals(graph: ModelGraph) -> dict[int, set[str]]:

@@ -66,7 +66,7 @@ class Rebinding:
 
     def _copy_of(self, index: int) -> Any:
         original, node = self._objects[index], self._nodes[index]
-        if node.is_registered or node.kind in (Kind.TENSOR, Kind.DEVICE):
+        if node.is_registered or node.kind in (Kind.TENSOR, Kind.DEVICE, Kind.ARRAY, Kind.GENERATOR):
             return self._replica.substitutes.get(id(original), original)
         if index not in self._wanted:
             return original

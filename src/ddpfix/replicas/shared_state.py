@@ -1,11 +1,12 @@
-"""State that forward can reach and that replicas get no copy of, so that a trial must put it back.
+"""Keeps a trial away from the state that real replicas would share with the model.
 
-That is NumPy arrays, random generators, very long lists, what a callback holds, and the attributes
-of the user's own classes and Python modules.
+That is NumPy arrays, large containers, what a callback holds, and the attributes of classes and of Python
+modules. Other threads may be using any of it, so a trial gets copies wherever a reference can be redirected.
+The rest is put back afterwards, and only where forward's bytecode writes it.
 """
 
 import copy
-import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -14,63 +15,102 @@ from ..inspection.bytecode import decoded
 from ..inspection.edges import contents_of
 from ..inspection.graph import ModelGraph, class_of
 from ..inspection.kinds import Kind, is_library_class, is_users, kind_of
+from ..inspection.ownership import is_users_module
 from ..inspection.reach import Reached, variables_of
-from ..reporting.locations import is_installed, is_torch_or_stdlib
 from ..torch_private.modules import children_of
-from ..utils.random_state import is_generator, saved_state
+from ..utils.random_state import digest, saved_state
 from ..utils.trees import attributes_of, is_plain_entry
+from .plan import CopyPlan, LocatedModel, changed_names
+from .writes import Write
 
-_MAX_SAVED_BYTES = 2**26
+_MAX_COPIED_BYTES = 2**28
 
 # Puts one thing back, and says whether replicas would have been wrong to share it.
 Restore = Callable[[], bool]
 
 
-class SharedObject(NamedTuple):
+class _Named(NamedTuple):
     """Something that forward's code names, and that may have to be put back."""
 
     name: str
     holder: Any
     attribute: str | None = None  # of a class or a Python module, which forward assigns
-    is_read: bool = True  # False for a counter that forward only advances
 
 
 class SharedState:
-    """A snapshot, taken before a trial, that `restore` can put back any number of times."""
+    """For one trial. `located` is the model with a plan that copies everything that can be copied."""
 
-    def __init__(self, graph: ModelGraph, copied: Iterable[int], callbacks: Iterable[Any] = ()) -> None:
-        has_copies = {id(graph.objects[index]) for index in copied}
-        found = [each for reached in graph.code if is_users(reached.function) for each in _named_by(reached)]
-        found += [
-            SharedObject("what a callback holds", held) for each in callbacks for held in _held_by(each)
-        ]
-        places = {
-            (id(each.holder), each.attribute): each
-            for each in found
-            if id(each.holder) not in has_copies or each.attribute
-        }
+    def __init__(self, real: LocatedModel, arguments: Iterable[Any] = ()) -> None:
+        graph = ModelGraph(real.model)
+        self.located = LocatedModel(CopyPlan(graph, copies_shared_state=True), graph.objects)
+        copied = {id(graph.objects[index]) for index in self.located.plan.redirected}
+        self._shared = copied - {id(real.objects[index]) for index in real.plan.redirected}
+        arrays = [(graph.label(index), graph.objects[index]) for index in graph.used_holders(Kind.ARRAY)]
+        self._arrays = [_ArrayCopy.of(name, array) for name, array in arrays if array.flags.writeable]
+
+        code = [reached for reached in graph.code if is_users(reached.function)]
+        changed = set(changed_names(graph))
+        named = [each for reached in code for each in _named_by(reached, changed)]
+        callbacks = (each for each in arguments if kind_of(each) in (Kind.FUNCTION, Kind.METHOD))
+        named += [_Named("what a callback holds", held) for each in callbacks for held in _held_by(each)]
+        places = {(id(each.holder), each.attribute): each for each in named}
         self._restores = [(each.name, restore) for each in places.values() if (restore := _saved(each))]
 
+    def array_copies(self) -> dict[int, Any]:
+        """What an isolated replica gets in the place of each array, by the id of the array."""
+        return {id(each.original): each.copy for each in self._arrays}
+
+    def written_copy(self, writes: Iterable[Write]) -> str | None:
+        """The name of something whose copy a run wrote, and that real replicas would share."""
+        names = [write.path for write in writes if id(write.holder) in self._shared]
+        names += [each.name for each in self._arrays if each.checksum not in (None, _checksum(each.copy))]
+        return next(iter(names), None)
+
     def restore(self) -> str | None:
-        """The name of something that was written, and that replicas could not share."""
+        """Put back what has no copy. Returns the name of something written that replicas could not share."""
         return next(iter([name for name, restore in self._restores if restore()]), None)
 
 
-def _named_by(reached: Reached) -> Iterator[SharedObject]:
+class _ArrayCopy(NamedTuple):
+    """A copy of an array, or for a very large one a view that raises when it is written."""
+
+    name: str
+    original: Any
+    copy: Any
+    checksum: int | None
+
+    @classmethod
+    def of(cls, name: str, array: Any) -> "_ArrayCopy":
+        if array.nbytes <= _MAX_COPIED_BYTES:
+            own = array.copy("K")
+            return cls(name, array, own, _checksum(own))
+        view = array.view()
+        view.flags.writeable = False
+        return cls(name, array, view, None)
+
+
+def _checksum(array: Any) -> int:
+    return zlib.crc32(array.tobytes()) if array.flags.writeable else 0
+
+
+def _named_by(reached: Reached, changed: set[str]) -> Iterator[_Named]:
+    """What the function reaches through a class or a Python module, whose references cannot be redirected."""
     code, known = decoded(reached.function.__code__), variables_of(reached)
-    stored = {each.stored_attribute for each in code.statements}
-    for load in code.loads:
-        value = known.get(load.chain[0])
-        yield SharedObject(load.chain[0], value)
-        for depth, name in enumerate(load.chain[1:], 2):
-            value = _attribute(value, name)
-            yield SharedObject(".".join(load.chain[:depth]), value)
+    stored = {each.stored_attribute for each in code.statements if each.stored_attribute}
     spaces = [each for each in known.values() if _is_users_namespace(each)]
     spaces += [] if reached.instance is None else [class_of(reached.instance)]
+    for load in code.loads:
+        value, is_behind_namespace = known.get(load.chain[0]), False
+        for depth, name in enumerate(load.chain[1:], 2):
+            is_behind_namespace |= _is_users_namespace(value)
+            value = _attribute(value, name)
+            if is_behind_namespace and (name in changed or kind_of(value) is Kind.GENERATOR):
+                yield _Named(".".join(load.chain[:depth]), value)
+            if is_behind_namespace and (_is_users_namespace(value) or kind_of(value) is Kind.OBJECT):
+                spaces.append(value)
     for space in spaces:
-        for name in stored & vars(space).keys():
-            is_read = any(name in each.names and each.stored_attribute != name for each in code.statements)
-            yield SharedObject(f"{space.__name__}.{name}", space, name, is_read)
+        for name in stored & getattr(space, "__dict__", {}).keys():
+            yield _Named(f"{getattr(space, '__name__', type(space).__name__)}.{name}", space, name)
 
 
 def _attribute(value: Any, name: str) -> Any:
@@ -84,10 +124,7 @@ def _attribute(value: Any, name: str) -> Any:
 
 def _is_users_namespace(value: Any) -> bool:
     if type(value) is ModuleType:
-        file = vars(value).get("__file__")
-        if file is None:  # a notebook's own, or one that the script made
-            return value.__name__ == "__main__" or value.__name__ not in sys.modules
-        return not is_torch_or_stdlib(file) and not is_installed(file)
+        return is_users_module(value)
     return issubclass(type(value), type) and not is_library_class(value)
 
 
@@ -103,25 +140,25 @@ def _held_by(callback: Any) -> Iterator[Any]:
             yield from attributes_of(value).values()
 
 
-def _saved(found: SharedObject) -> Restore | None:
-    holder = found.holder
-    if found.attribute is not None:
-        return _saved_attribute(holder, found.attribute, found.is_read)
+def _saved(named: _Named) -> Restore | None:
+    holder, kind = named.holder, kind_of(named.holder)
+    if named.attribute is not None:
+        return _saved_attribute(holder, named.attribute)
     if type(holder) in (list, dict, set):
         return _saved_container(holder)
-    if type(holder).__name__ == "ndarray" and holder.flags.writeable and holder.nbytes <= _MAX_SAVED_BYTES:
+    if kind is Kind.ARRAY and holder.flags.writeable:
         return _saved_array(holder)
-    return _saved_generator(holder) if is_generator(holder) else None
+    return _saved_generator(holder) if kind is Kind.GENERATOR else None
 
 
-def _saved_attribute(space: Any, name: str, is_read: bool) -> Restore:
+def _saved_attribute(space: Any, name: str) -> Restore:
     before = vars(space)[name]
 
     def restore() -> bool:
-        now = vars(space).get(name)
-        if now is not before:
+        is_written = vars(space).get(name) is not before
+        if is_written:
             setattr(space, name, before)
-        return now is not before and (is_read or not is_plain_entry(now))
+        return is_written
 
     return restore
 
@@ -136,7 +173,7 @@ def _saved_container(container: Any) -> Restore:
         if added or len(now) != len(old):
             container.clear()
             (container.extend if type(container) is list else container.update)(before)
-        return not is_plain_entry(added)
+        return not is_plain_entry(added) or len(now) < len(old)
 
     return restore
 
@@ -154,10 +191,12 @@ def _saved_array(array: Any) -> Restore:
 
 
 def _saved_generator(generator: Any) -> Restore:
-    put_back = saved_state(generator)
+    put_back, before = saved_state(generator), digest(generator)
 
     def restore() -> bool:
-        put_back()
-        return False
+        has_drawn = digest(generator) != before
+        if has_drawn:
+            put_back()
+        return has_drawn
 
     return restore

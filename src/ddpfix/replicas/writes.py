@@ -72,6 +72,7 @@ class Write(NamedTuple):
             _write_tensor(holder, value)
         elif key is WriteKey.APPENDED or key is WriteKey.CONTENTS:
             if key is WriteKey.CONTENTS:
+                value = [*value, *_added_since(self.old, holder)]
                 holder.clear()
             (holder.update if isinstance(holder, set) else holder.extend)(value)
         elif isinstance(holder, CellType):
@@ -82,7 +83,7 @@ class Write(NamedTuple):
             if value is ABSENT:
                 table.pop(key, None)
             else:
-                table[key] = value
+                table[key] = _keeping_other_updates(value, self.old, table.get(key))
         elif value is ABSENT:
             object.__delattr__(holder, key)
         else:
@@ -156,7 +157,12 @@ class WriteTracker:
         for holder in chain(self._written_tables(), self._holders):
             for key, value, old in _changes(holder.before, _contents(holder.copy, is_final=True)):
                 if holder.is_chunk:  # the other chunks are not in it
-                    yield Write(holder.label, holder.original, WriteKey.CONTENTS, holder.copy, holder.before)
+                    yield Write(
+                        holder.label, holder.original, WriteKey.CONTENTS, holder.copy, list(holder.original)
+                    )
+                elif key is WriteKey.CONTENTS:
+                    old_items = [self.originals.get(id(item), item) for item in old]
+                    yield Write(holder.label, holder.original, key, value, old_items)
                 elif not (type(key) is str and key in RNN_CACHES):
                     yield Write(holder.label, holder.original, self.originals.get(id(key), key), value, old)
         stamps = write_stamps([each.copy for each in self._tensors])
@@ -167,6 +173,17 @@ class WriteTracker:
                 yield Write(
                     label, original, WriteKey.VALUES, copy, original if baseline is None else baseline
                 )
+
+
+def _added_since(old: Sequence[Any], container: Iterable[Any]) -> list[Any]:
+    """What another thread has put in a container while the replicas ran."""
+    known = set(map(id, old))
+    return [item for item in list(container) if id(item) not in known]
+
+
+def _keeping_other_updates(value: Any, old: Any, now: Any) -> Any:
+    """Another thread may have advanced a counter while the replicas ran."""
+    return value + (now - old) if type(value) is type(old) is type(now) is int else value
 
 
 def _tables_of(module: nn.Module) -> tuple[dict[Any, Any], ...]:

@@ -41,6 +41,12 @@ def is_installed(file: str) -> bool:
 
 
 @cache
+def installed_package(file: str) -> str | None:
+    """The top-level package or module that an installed file belongs to. None for any other file."""
+    return shortened(file).partition(os.sep)[0] if is_installed(file) else None
+
+
+@cache
 def is_torch_or_stdlib(file: str) -> bool:
     """Whether the file is torch's, Python's or ours, so that no fault of a model lies in it."""
     return file.startswith(_TORCH_AND_DDPFIX) or (

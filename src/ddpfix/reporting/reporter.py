@@ -38,14 +38,14 @@ class Reporter:
         self._announced = False
         self._lock = threading.Lock()  # replicas report from their own threads
 
-    def add(self, finding: Finding) -> None:
+    def add(self, finding: Finding, *, is_advice: bool = False) -> None:
         """Record a finding. One that is not patched warns once, or raises every time under `strict`."""
         key = self._key(finding)
         with self._lock:
             is_new = key not in self._findings
             if is_new:
                 self._findings[key] = finding
-        if self.strict and not finding.patched:
+        if self.strict and not finding.patched and not is_advice:
             raise RuntimeError(f"ddpfix (strict=True): {finding}")
         if not is_new or self.quiet:
             return
@@ -53,6 +53,10 @@ class Reporter:
             warnings.warn(f"ddpfix: {finding}", stacklevel=2)
         elif self._announced:
             _log(logging.WARNING, f"ddpfix: {_one_line(finding)}")
+
+    def advise(self, finding: Finding) -> None:
+        """Like `add`, but it never raises: a script that passed under `strict` has to go on passing."""
+        self.add(finding, is_advice=True)
 
     def revise(self, finding: Finding) -> None:
         """Like `add`, but a finding of the same name and module is replaced, in silence."""

@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from ..comm import launcher
 from ..reporting import debug
-from ..utils.random_state import global_generators, is_generator, saved_state
+from ..utils.random_state import global_generators, is_generator, reseed, saved_state
 
 Loader = TypeVar("Loader", bound=DataLoader[Any])
 
@@ -183,12 +183,7 @@ def _seeded(seed: int, sampler: Any) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for generator in (*global_generators(), *_generators_in(sampler)):
             undo.callback(saved_state(generator))
-            if isinstance(generator, torch.Generator):
-                generator.manual_seed(seed)
-            elif hasattr(generator, "seed"):
-                generator.seed(seed)
-            else:  # NumPy's `Generator`
-                generator.bit_generator.state = type(generator.bit_generator)(seed).state
+            reseed(generator, seed)
         yield
 
 

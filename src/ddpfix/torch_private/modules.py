@@ -1,7 +1,7 @@
 """The private names of `nn.Module`, of replicas and of autograd that the wrapper and the patches use."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -133,3 +133,14 @@ def custom_function_of(node: Node) -> type | None:
 
 def is_dynamo_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+def backward_hook_table(tensor: torch.Tensor) -> Mapping[int, object]:
+    """The table that `register_hook` will add to. It stays valid after the tensor is gone."""
+    tensor.register_hook(id).remove()
+    return tensor._backward_hooks  # type: ignore[return-value]
+
+
+def is_full_backward() -> bool:
+    """False under `autograd.grad` and `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()

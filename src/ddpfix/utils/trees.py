@@ -46,7 +46,7 @@ def parts_of(value: Any) -> dict[Any, Any] | None:
 
 
 def _is_record(value: object) -> bool:
-    is_special = callable(value) or isinstance(value, nn.Module | ModuleType | enum.Enum)
+    is_special = isinstance(value, nn.Module | ModuleType | enum.Enum | type)
     return not is_special and is_plain_class(type(value))
 
 

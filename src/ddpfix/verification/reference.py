@@ -86,10 +86,8 @@ class ReferenceObserver:
             self._before_forward = RandomState(self._devices)
 
     def _after(self, module: nn.Module, arguments: Any, output: Any) -> None:
-        if module is self._model:
-            before, after = self._before_forward, RandomState(self._devices)
-            if not (after.has_same_host_state(before) and after.has_same_gpu_state(before)):
-                self._record.draws_noise = True
+        if module is self._model and self._before_forward.has_changed():
+            self._record.draws_noise = True
         for tensor in tensors_in(output):
             if tensor.is_floating_point() and tensor.requires_grad:
                 self._record.epsilon = max(self._record.epsilon, torch.finfo(tensor.dtype).eps)

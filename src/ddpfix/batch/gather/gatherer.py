@@ -10,6 +10,7 @@ from ...replicas.writes import ABSENT
 from ...utils.trees import ATOMS, Attribute, label, map_tensors, parts_of, rebuilt
 from ..chunk import ChunkResult
 from . import ops
+from .links import GatheredTensor
 from .ops import CannotGather, GatherOp, LeafValues, is_tensor
 from .reductions import TracedScalar
 
@@ -55,6 +56,13 @@ class Gatherer:
     def check_samples(self, scalars: Sequence[TracedScalar], path: str, whole: Any) -> None:
         """In a trial: compare what was reduced, since the reduction averages differences away."""
 
+    def on_tensor(self, path: str, gathered: GatheredTensor, whole: Any) -> None:
+        """Told of each tensor in the result, or in a write, once it is gathered."""
+
+    def overridden(self, op: GatherOp, parts: LeafValues, path: str, whole: Any) -> Any:
+        """The value of a leaf that `gather=` names."""
+        return ops.attempt(op, parts)
+
     def scalar_of_whole(self, whole: Any) -> Any:
         return whole
 
@@ -68,6 +76,8 @@ class Gatherer:
             self._depth += 1
             try:
                 self._done[key] = self._gather(values, path, whole, old), values
+                if is_tensor(self._done[key][0]) and "<" not in path:
+                    self.on_tensor(path, GatheredTensor(self._done[key][0], values), whole)
             except CannotGather as error:
                 error.path = error.path or path
                 raise
@@ -91,7 +101,7 @@ class Gatherer:
             raise CannotGather("forward makes a new layer or parameter there")
         if is_tensor(first) and (how := self._override(path)) is not None:
             op = ops.Concatenate(how) if isinstance(how, int) else _NAMED[how]
-            return ops.attempt(op, self.leaf_values(values, old))
+            return self.overridden(op, self.leaf_values(values, old), path, whole)
         scalars = [each.traced(value) for each, value in zip(self.chunks, values, strict=True)]
         if all(isinstance(scalar, TracedScalar) for scalar in scalars):
             return self._scalar(scalars, path, self.scalar_of_whole(whole), old)
@@ -197,7 +207,18 @@ class Gatherer:
         if not self._overrides or not path.startswith("output") or "<" in path:
             return None
         steps = [step.strip("]'") for step in path.replace("[", ".").split(".")]
-        names = [".".join(steps[start:stop]) for stop in range(len(steps), 0, -1) for start in range(stop)]
+        # A name is a path from the top, with or without "output". It may also start at a key further down,
+        # unless that is an index or the top level has the same key. The most specific name wins.
+        top = {label(key).strip(".[]'") for key in parts_of(self.chunks[0].result) or ()}
+        starts = [
+            start for start, step in enumerate(steps) if start < 2 or not (step.isdigit() or step in top)
+        ]
+        names = [
+            ".".join(steps[start:stop])
+            for stop in range(len(steps), 0, -1)
+            for start in starts
+            if start < stop
+        ]
         name = next((name for name in names if name in self._overrides), None)
         self._overridden.add(name)
         return None if name is None else self._overrides[name]

@@ -17,7 +17,7 @@ from .reductions import TracedScalar
 
 
 class GuessingGatherer(Gatherer):
-    """For a call with no verified rules. With `only_if_sure` it refuses to choose between two readings."""
+    """For a call with no verified rules. Where two dimensions could be the batch, `dim` is."""
 
     def __init__(
         self,
@@ -26,17 +26,20 @@ class GuessingGatherer(Gatherer):
         overrides: Mapping[str, int | str],
         *,
         dim: int = 0,
-        only_if_sure: bool = False,
     ) -> None:
         super().__init__(chunks, sizes, overrides)
-        self._dim, self._only_if_sure = dim, only_if_sure
+        self._dim = dim
 
     def leaf(self, parts: LeafValues, path: str, whole: Any, reduction: str | None) -> Any:
         return ops.attempt(self._guess(parts, reduction), parts)
 
     def _guess(self, parts: LeafValues, reduction: str | None) -> GatherOp:
         values, first = parts.values, parts.values[0]
-        if (dim := self._batch_dim(values)) is not None:
+        # What keeps its shape when it is written, as a weight does, has no batch dimension.
+        keeps_shape = is_tensor(parts.old) and all(
+            getattr(value, "shape", None) == parts.old.shape for value in values
+        )
+        if not keeps_shape and (dim := self._batch_dim(values)) is not None:
             return ops.Concatenate(dim)
         is_equal = all(are_close(value, first, 0) for value in values[1:])
         if reduction in OP_OF_REDUCTION and not (is_equal and reduction == "sum"):
@@ -44,14 +47,13 @@ class GuessingGatherer(Gatherer):
         is_number = isinstance(first, int | float) and not isinstance(first, bool)
         if not is_number and not is_tensor(first):
             return ops.same if is_equal or parts.old is ABSENT else ops.overlaid
-        if self._only_if_sure and not (is_equal and type(first) is float):
-            raise CannotGather("its shape does not tell how to join it")
         if type(first) is int and self._counts_samples(values, parts.old):
             return ops.total if self._counts_samples(values, 0) else ops.accumulated
         if is_equal:
             return ops.same
         if is_tensor(first) and first.numel() > 1 and parts.old is ABSENT:
-            return ops.Concatenate(self._dim if first.dim() > self._dim else 0)  # rows that were flattened
+            # Rows that were flattened. If time came first, it is their outer dimension.
+            return ops.Interleave(0) if self._dim == 1 else ops.Concatenate(0)
         return (
             ops.mean
             if type(first) is float or (is_tensor(first) and first.is_floating_point())
@@ -65,14 +67,10 @@ class GuessingGatherer(Gatherer):
     def _batch_dim(self, values: Sequence[Any]) -> int | None:
         shapes = [value if type(value) is torch.Size else getattr(value, "shape", ()) for value in values]
         dims = [dim for dim, lengths in enumerate(zip(*shapes, strict=False)) if lengths == tuple(self.sizes)]
-        if len(dims) > 1 and self._only_if_sure:
-            raise CannotGather("several of its dimensions could be the batch")
         return self._dim if self._dim in dims else next(iter(dims), None)
 
     def sequence(self, values: Sequence[Any], path: str, whole: Any) -> Any:
         is_samples = tuple(map(len, values)) == tuple(self.sizes)
-        if is_samples and self._only_if_sure and len(set(self.sizes)) == 1:
-            raise CannotGather("it could hold samples or parts")
         is_parts = map(_all_have_a_batch_dim, values, self.sizes)
         if (is_samples and not all(is_parts)) or len(set(map(len, values))) > 1:
             return self.concatenated(values)
@@ -82,8 +80,6 @@ class GuessingGatherer(Gatherer):
         args = [each.arguments[0] for each in scalars]
         is_division = "div" in getattr(scalars[0].function, "__name__", "") and len(args[0]) == 2
         if is_division and type(args[0][1]) is int and getattr(args[0][0], "reduction", None) == "sum":
-            if self._only_if_sure:
-                raise CannotGather("its divisor may or may not count samples")
             parts = self.leaf_values([each.value for each in scalars], ABSENT)
             return ops.counted_mean(parts._replace(counts=[each[1] for each in args]))
         try:

@@ -1,13 +1,17 @@
 """Learns each leaf's gather operation in a trial, and applies those rules to later calls."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from ..chunk import ChunkResult
 from ..closeness import are_close, rows_agree
 from . import ops
 from .gatherer import UNKNOWN, Gatherer, value_of
+from .links import GatheredTensor, Sources, find_sources, linked
 from .ops import CannotGather, GatherOp, LeafValues
 from .reductions import TracedScalar
 
@@ -38,6 +42,7 @@ class GatherRules:
     recomputed: dict[str, Any] = field(default_factory=dict)  # the function that makes a scalar
     checked: set[str] = field(default_factory=set)  # gathered in the only possible way, and found right
     logs_of_chunks: set[str] = field(default_factory=set)  # logs that keep every replica's entries
+    sources: Sources = field(default_factory=dict)  # the results that are computed from other results
     read_zero: bool = False  # Python read a zero from some chunk, as `max(count, 1)` may
     may_be_chance: bool = False  # some rule does not follow from how its value was computed
 
@@ -56,13 +61,36 @@ class LearningGatherer(Gatherer):
         super().__init__(chunks, sizes, overrides)
         self.whole, self.rules = whole, GatherRules(tolerance, read_zero=_read_zero(chunks))
         self.rules.may_be_chance = bool(whole.trace and whole.trace.read_zero)
+        self._with_graph: dict[str, torch.Tensor] = {}
+
+    def finish(self) -> GatherRules:
+        leaves = self.rules.leaves
+        concatenated = [
+            path for path in self._with_graph if isinstance(leaves.get(path, (None,))[0], ops.CONCATENATIONS)
+        ]
+        self.rules.sources = find_sources(self._with_graph, concatenated)
+        return self.rules
+
+    def on_tensor(self, path: str, gathered: GatheredTensor, whole: Any) -> None:
+        if ops.is_tensor(whole) and whole.grad_fn is not None:
+            self._with_graph[path] = whole
+
+    def overridden(self, op: GatherOp, parts: LeafValues, path: str, whole: Any) -> Any:
+        """A dimension has to give the one-device value. A sum, a mean or the first is the user's choice."""
+        result = ops.attempt(op, parts)
+        if isinstance(op, ops.Concatenate):
+            if result.shape != getattr(whole, "shape", None):
+                raise CannotGather(f"gather= names dim {op.dim}, which gives another shape than one device's")
+            self.checked(result, path, whole)
+            self.rules.leaves[path] = (op,)
+        return result
 
     def check_samples(self, scalars: Sequence[TracedScalar], path: str, whole: Any) -> None:
         if self.rules.leaves[path] != (OP_OF_REDUCTION.get(scalars[0].reduction),):
             return
         expected, parts = getattr(whole, "samples", None), [each.samples for each in scalars]
         agrees = rows_agree(parts, expected, self.rules.tolerance)
-        if agrees is False:
+        if agrees is False or not _counts_agree(scalars, whole):
             raise _TermsDiffer(ops.CHANGES, path)
         if agrees is None and getattr(parts[0], "shape", None) == getattr(expected, "shape", ()):
             # What was reduced is a constant, or is itself a reduction that may not gather.
@@ -134,6 +162,16 @@ class LearningGatherer(Gatherer):
         return value
 
 
+def _counts_agree(scalars: Sequence[TracedScalar], whole: Any) -> bool:
+    """A mean has to be over the same elements: the chunks' together, or all of them in each chunk."""
+    if scalars[0].reduction != "mean" or getattr(whole, "count", None) is None:
+        return True
+    counts, expected = [float(each.count) for each in scalars], float(whole.count)
+    return math.isclose(sum(counts), expected, rel_tol=1e-2 * (expected % 1 != 0)) or set(counts) == {
+        expected
+    }
+
+
 def _read_zero(chunks: Sequence[ChunkResult]) -> bool:
     return any(each.trace and True in each.trace.read_zero for each in chunks)
 
@@ -158,6 +196,17 @@ class RuleGatherer(Gatherer):
         self._rules = rules
         if _read_zero(chunks) and not rules.read_zero:
             raise CannotGather("forward read a zero from one chunk, which no trial has seen", "output")
+        self._with_graph: dict[str, GatheredTensor] = {}
+
+    def on_tensor(self, path: str, gathered: GatheredTensor, whole: Any) -> None:
+        if path in self._rules.sources and gathered.tensor.grad_fn is not None:
+            self._with_graph[path] = gathered
+
+    def with_links(self, value: Any) -> Any:
+        """Call it on all that was gathered, at once. See `links.py`."""
+        if not self._with_graph:
+            return value
+        return linked(value, self._rules.sources, self._with_graph, self._rules.leaves, self.sizes)
 
     def logs_once(self, path: str, is_once: bool | None = None) -> bool:
         return path not in self._rules.logs_of_chunks

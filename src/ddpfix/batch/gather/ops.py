@@ -170,6 +170,21 @@ class UnsqueezeAndConcatenate:
         )
 
 
+@dataclass(frozen=True)
+class Interleave:
+    """For (time, batch) flattened into one dimension: each step's rows from every replica, step by step."""
+
+    dim: int
+
+    def __call__(self, parts: LeafValues) -> Any:
+        chunks = zip(parts.values, parts.sizes, strict=True)
+        steps = [value.unflatten(self.dim, (-1, size)) for value, size in chunks]
+        return torch.cat(steps, self.dim + 1).flatten(self.dim, self.dim + 1)
+
+
+CONCATENATIONS = (Concatenate, UnsqueezeAndConcatenate, Interleave)
+
+
 def attempt(op: GatherOp, parts: LeafValues) -> Any:
     try:
         return op(parts)
@@ -190,6 +205,8 @@ def candidates(parts: LeafValues, whole: Any) -> Iterator[GatherOp]:
         return
     for dim in range(len(shapes[0])):
         yield Concatenate(dim)
+        if is_tensor(whole) and whole.shape[dim] > sum(parts.sizes):
+            yield Interleave(dim)
         if is_tensor(whole) and 1 in parts.sizes:
             yield UnsqueezeAndConcatenate(dim)
         if is_tensor(whole) and (fill := _fill_of(parts.values, whole, dim)) is not None:

@@ -1,26 +1,26 @@
 """Turns off, for a trial, what rightly differs between a whole batch and its chunks."""
 
+import contextlib
 import inspect
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ...device_guard.operands import operands_of
+from ...device_guard.recomputation import hold_during_recomputation
 from ...inspection.edges import contents_of
-from ...reporting import Location, calling_line
-from ...reporting.locations import is_installed
+from ...stack import CallStack
 from ...utils.trees import ATOMS
-from ..closeness import TF32_TOLERANCE, TOLERANCES, samples_of
+from ..closeness import TOLERANCES
+from ..draws import DROPOUTS, ReplicaDraws
+from ..errors import NotForReplicas
 from .bounds import check_indices
+from .layers import LayerOutputs
 
-_DROPOUTS = frozenset(
-    """
-    alpha_dropout alpha_dropout_ dropout dropout1d dropout2d dropout3d dropout_ feature_alpha_dropout
-    feature_dropout
-    """.split()
-)
 _RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
 _NOISE = frozenset(
     """
@@ -28,7 +28,7 @@ _NOISE = frozenset(
     """.split()
 )
 _NOISY = (
-    _DROPOUTS
+    DROPOUTS
     | _RECURRENT
     | _NOISE
     | {"batch_norm", "multi_head_attention_forward", "scaled_dot_product_attention"}
@@ -39,61 +39,90 @@ _GOLDEN = 0.6180339887
 _BATCH_NORM = inspect.signature(nn.functional.batch_norm)
 
 
-class NotForReplicas(Exception):
-    """Forward does what only the model itself can."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.location: Location | None = calling_line()
-
-
-class SequenceShape(NamedTuple):
-    """The input of a recurrent or an attention layer."""
-
-    length: int
-    batch: int
-
-
 class DeterministicMode(TorchFunctionMode):
     """For one run of a trial: no dropout, the whole batch's statistics, and one number for each noise draw.
 
     It also records what the comparison needs, and raises `NotForReplicas` for what no replica can do.
     """
 
-    def __init__(self, whole: "DeterministicMode | None" = None) -> None:
+    def __init__(self, draws: ReplicaDraws, whole: "DeterministicMode | None", runs_backward: bool) -> None:
         super().__init__()
+        self._draws, self._runs_backward = draws, runs_backward
         self._statistics_of_whole: list[Any] = whole.statistics if whole else []
+        self._is_in_forward = False
+        self._detached = WeakIdKeyDictionary()  # the tensors that were computed from a detached activation
+        self.weights: Mapping[int, int] = {}  # each weight's number, by the id of the replica's copy
         self.tolerance = 0.0
-        self.draws = 0
+        self.noise_count = 0
         self.statistics: list[Any] = []  # the variance and the mean of each batch norm
-        self.has_drawn_a_coin = False  # on the host, in the user's own code
-        self.has_noise_to_replay = False  # inside a custom Function, whose backward would draw it again
-        self.has_hooked_a_tensor = False
-        self.sequences: list[SequenceShape] = []
-        self.scores: list[torch.Tensor | None] = []  # samples of what each argmax chose from
+        self.changes_gradients = False  # forward hooks a tensor, or computes with one that it has detached
+        self.layers = LayerOutputs()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        self._is_in_forward = True
+        try:
+            with self:
+                yield
+        finally:
+            self._is_in_forward = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
-        self.has_hooked_a_tensor |= name == "register_hook"
-        if name in _NOISY:
-            self.has_noise_to_replay |= not torch.is_grad_enabled()
-        if name in _DROPOUTS:
-            values = args[0] if args else kwargs["input"]
-            # A weight that was dropped out is no longer a Parameter, and code relies on that.
-            is_new = isinstance(values, nn.Parameter) and kwargs.get("training") and kwargs.get("p")
-            return values.view_as(values) if is_new else values
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if not self._is_in_forward:  # a checkpoint is running part of it again
+            return self._call(func, name, args, kwargs)
+        self._refuse_what_replicas_cannot_do(name, args, kwargs)
+        if name in _NOISY and self._runs_backward:
+            hold_during_recomputation(self, CallStack())
+        result = self._call(func, name, args, kwargs)
+        self._record(name, operands_of(args, kwargs), result)
+        return result
+
+    def _refuse_what_replicas_cannot_do(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         if name == "backward":
             raise NotForReplicas("forward calls backward()")
         if name == "retain_grad" or (name == "register_hook" and keeps_what_it_sees(args[1])):
             raise NotForReplicas("forward asks for the gradient of one of its own tensors")
-        if name in _NOISE and self.draws < _MAX_DRAWS:
-            noise, line = self._noise(name, args, kwargs), calling_line()
-            self.has_drawn_a_coin |= (
-                noise.numel() == 1 and not noise.is_cuda and not is_installed(line.file if line else "")
-            )
-            return noise
+        if name == "grad" and args and id(args[0]) in self.weights:
+            raise NotForReplicas("forward reads a weight's .grad, which only the model itself has")
         if kwargs.get("scale_grad_by_freq"):
             raise NotForReplicas("an embedding scales its gradient by counts over the batch")
+
+    def _record(self, name: str, operands: list[torch.Tensor], result: Any) -> None:
+        self.changes_gradients |= name == "register_hook"
+        output = result[0] if type(result) is tuple and result else result
+        if name in _CHOOSING and operands:  # a wrong split may leave the choices as they are
+            self.layers.add(name, operands[0], len(self._draws.live_draws))
+        if not isinstance(output, torch.Tensor):
+            return
+        if output.dtype in TOLERANCES and output.numel() > 1:
+            self.tolerance = max(self.tolerance, TOLERANCES[output.dtype])
+        if numbers := tuple(self.weights[id(each)] for each in operands if id(each) in self.weights):
+            self.layers.add((name, numbers), output, len(self._draws.live_draws))
+        if name in ("detach", "data") and operands[0].grad_fn is not None:
+            self._detached[output] = None
+        elif (
+            self._detached and output.is_floating_point() and any(each in self._detached for each in operands)
+        ):
+            self.changes_gradients |= output.requires_grad
+            self._detached[output] = None
+
+    def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name in DROPOUTS:
+            values = args[0] if args else kwargs["input"]
+            is_on = kwargs.get("training") and kwargs.get("p")
+            if is_on and values.is_cuda and self._is_in_forward:
+                self._draws.log_held_still(values, None)
+            # A weight that was dropped out is no longer a Parameter, and code relies on that.
+            return values.view_as(values) if is_on and isinstance(values, nn.Parameter) else values
+        generator = kwargs.get("generator")
+        if name in _NOISE and self.noise_count < _MAX_DRAWS and self._draws.can_hold_still(generator):
+            noise = self._noise(name, args, kwargs)
+            if self._is_in_forward:
+                self._draws.log_held_still(noise, generator)
+            return noise
         check_indices(name, args, kwargs)
         if name in _RECURRENT:
             args = tuple(0.0 if type(each) is float else each for each in args)
@@ -104,25 +133,18 @@ class DeterministicMode(TorchFunctionMode):
             kwargs.pop("dropout_p", None)
         elif func is nn.functional.batch_norm:
             args, kwargs = (), self._with_fixed_statistics(_BATCH_NORM.bind(*args, **kwargs).arguments)
-        result = func(*args, **kwargs)
-        if shape := _sequences(name, args):
-            self.sequences.append(shape)
-        if name in _CHOOSING and args and args[0].is_floating_point():
-            self.scores.append(samples_of(args[0]))
-        if isinstance(result, torch.Tensor) and result.dtype in TOLERANCES and result.numel() > 1:
-            self.tolerance = max(self.tolerance, _tolerance(name, result))
-        return result
+        return func(*args, **kwargs)
 
     def notes(self) -> Iterator[str]:
         if self.statistics:
             yield "Batch statistics rightly differ from one device's: each replica normalises its own chunk."
-        if self.draws:
+        if self.noise_count:
             yield "The trial held the model's own noise still, so its effect on the split is unchecked."
 
     def _noise(self, name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
-        self.draws += 1
+        self.noise_count += 1
         # It varies, so that a loop that draws until it succeeds ends.
-        level = 1.0 if name.startswith("bernoulli") else self.draws * _GOLDEN % 1
+        level = 1.0 if name.startswith("bernoulli") else self.noise_count * _GOLDEN % 1
         options = {key: value for key, value in kwargs.items() if key in ("dtype", "device", "requires_grad")}
         if name.endswith("_"):
             return (args[0] if args else kwargs["tensor"].detach()).fill_(level)
@@ -156,29 +178,6 @@ class DeterministicMode(TorchFunctionMode):
             variance, mean = (each.to(values.device, like.dtype) for each in known[0])
             given.update(running_mean=mean, running_var=variance)
         return {**given, "training": False}
-
-
-def _sequences(name: str, args: Any) -> SequenceShape | None:
-    if name in _RECURRENT and len(args) == 9 and type(args[3]) is bool and args[0].dim() == 3:  # not packed
-        return SequenceShape(*args[0].shape[:2][:: -1 if args[8] else 1])
-    if name == "multi_head_attention_forward" and args[1].dim() == 3:
-        return SequenceShape(*args[1].shape[:2])
-    return None
-
-
-def _tolerance(name: str, result: torch.Tensor) -> float:
-    has_tf32 = result.dtype is torch.float32 and torch.backends.cudnn.is_available() and result.is_cuda
-    is_cudnn = name.startswith("conv") or name in _RECURRENT
-    if has_tf32 and (is_cudnn or _matrix_products_use_tf32()):
-        return TF32_TOLERANCE
-    return TOLERANCES[result.dtype]
-
-
-def _matrix_products_use_tf32() -> bool:
-    try:
-        return bool(torch.backends.cuda.matmul.allow_tf32)
-    except RuntimeError:  # it was set through `fp32_precision`, which torch refuses to mix with this
-        return True
 
 
 def keeps_what_it_sees(hook: Any) -> bool:

@@ -1,7 +1,7 @@
-"""Compares the gradients of a call, whole and split, where the model has a backward of its own."""
+"""Compares the gradients of a call, whole and split, where equal results do not imply equal gradients."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,31 +17,43 @@ _SLACK = 20  # sums over the batch cancel, so gradients round worse than results
 _LOOSEST = 0.2
 
 
-def gradients_differ(
-    runner: TrialRunner,
-    scatter: Scatter,
-    whole: TrialRun,
-    overrides: Mapping[str, int | str],
-    rules: GatherRules,
-) -> bool:
-    """Also False where it cannot tell: this needs room for the activations, and backward may draw noise."""
-    if whole.mode.has_noise_to_replay:
-        return False
-    runner.keeps_activations = True
+class GradientsMatch:
+    """The chunks' gradients add up to the whole batch's."""
+
+
+class GradientsDiffer:
+    """They add up to something else."""
+
+
+@dataclass(frozen=True)
+class Inconclusive:
+    """The comparison could not be made. It needs room for the activations, for one thing."""
+
+    reason: str
+
+
+def compare_gradients(
+    runner: TrialRunner, scatter: Scatter, overrides: Mapping[str, int | str], rules: GatherRules
+) -> GradientsMatch | GradientsDiffer | Inconclusive:
     try:
-        with contextlib.suppress(CannotGather, RuntimeError):
-            whole = runner.run(scatter, None)
-            _backward(whole.chunk.result, whole)
-            chunks = [runner.run(scatter, index) for index in range(len(scatter.sizes))]
-            if not any(run.chunk.error for run in (whole, *chunks)):
-                gatherer = RuleGatherer([run.chunk for run in chunks], scatter.sizes, overrides, rules)
-                _backward(gatherer.gather([run.chunk.result for run in chunks], "output"), whole)
-                return not are_close(
-                    _summed(chunks), _summed([whole]), min(_SLACK * rules.tolerance, _LOOSEST)
-                )
-        return False
+        whole = _run(runner, scatter, None)
+        _backward(whole.chunk.result, whole)
+        runs = [_run(runner, scatter, index) for index in range(len(scatter.sizes))]
+        gatherer = RuleGatherer([run.chunk for run in runs], scatter.sizes, overrides, rules)
+        _backward(gatherer.gather([run.chunk.result for run in runs], "output"), whole)
+    except (CannotGather, RuntimeError) as error:
+        return Inconclusive(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
     finally:
         runner.restore()
+    tolerance = min(_SLACK * rules.tolerance, _LOOSEST)
+    return GradientsMatch() if are_close(_summed(runs), _summed([whole]), tolerance) else GradientsDiffer()
+
+
+def _run(runner: TrialRunner, scatter: Scatter, index: int | None) -> TrialRun:
+    run = runner.run(scatter, index, keeps_activations=True)
+    if run.chunk.error is not None:
+        raise RuntimeError(str(run.chunk.error))
+    return run
 
 
 def _backward(result: Any, run: TrialRun) -> None:
@@ -56,7 +68,7 @@ def _backward(result: Any, run: TrialRun) -> None:
 
 def _summed(runs: Sequence[TrialRun]) -> torch.Tensor:
     """A sample of every weight's gradient, in one tensor, so that those near zero set no scale."""
-    samples = []
+    samples = [torch.zeros(0, device=runs[0].chunk.device)]
     for copies in zip(*(run.weights for run in runs), strict=True):
         parts = [each.grad.to_dense().to(copies[0].device) for each in copies if each.grad is not None]
         total = sum(parts, torch.zeros_like(copies[0])).flatten()

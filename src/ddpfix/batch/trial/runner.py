@@ -4,38 +4,45 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count
-from typing import Any
 
 import torch
 from torch import nn
 
-from ...inspection.graph import ModelGraph
-from ...inspection.kinds import Kind, kind_of
 from ...patches.patcher import Patcher
 from ...replicas.building import isolated_copy
-from ...replicas.plan import CopyPlan, LocatedModel
+from ...replicas.plan import LocatedModel
 from ...replicas.replica import Isolated, making_replicas
 from ...replicas.shared_state import SharedState
 from ...stack import CallStack
-from ...utils.random_state import RandomState
+from ...utils.random_state import DeviceRandomState
 from ...utils.trees import tensors_in
 from ..chunk import ChunkResult, in_threads, run_chunk
+from ..draws import CallDraws, DrawPlan, ReplicaDraws
+from ..errors import NotForReplicas
 from ..gather.reductions import ReductionTrace
-from ..scatter import Arguments, Scatter
-from .deterministic import DeterministicMode, NotForReplicas
+from ..scatter import Scatter
+from .deterministic import DeterministicMode
+from .layers import RowsKey
 
 _NEARLY_ZERO = 1e-3
 
 
 @dataclass
 class TrialRun:
-    """One finished run: its result, what its mode recorded, and the copies of the weights that it used."""
+    """One finished run: its result, what its modes recorded, and the copies of the weights that it used."""
 
     chunk: ChunkResult
     mode: DeterministicMode
-    random_state: RandomState  # at its end
+    draws: ReplicaDraws
     weights: list[torch.Tensor] = field(default_factory=list)
+    inputs_given_gradients: tuple[int, ...] = ()  # by position among the call's tensors
+    used_generators: frozenset[torch.device] = frozenset()  # the devices whose own generator it advanced
+
+    def layer_rows(self, plan: DrawPlan) -> dict[RowsKey, torch.Tensor]:
+        """The layers' outputs, up to the first draw that rightly differs between the whole and a chunk."""
+        live = self.draws.live_draws
+        first = next((count for count, site in enumerate(live) if site in plan.per_sample), len(live))
+        return self.mode.layers.rows(first)
 
 
 class TrialRunner:
@@ -47,56 +54,61 @@ class TrialRunner:
         located: LocatedModel,
         method: str,
         devices: Sequence[torch.device],
-        call: Arguments,
+        scatter: Scatter,
     ) -> None:
-        self._patcher, self._located, self._method, self._devices = patcher, located, method, devices
+        self._patcher, self._method, self._devices = patcher, method, devices
         self.model = located.model
-        self.start = RandomState(devices)
-        self.keeps_activations = False
-        self.inputs_given_gradients: tuple[int, ...] = ()  # by position among the call's tensors
+        self.shared = SharedState(located, [value for _, value in scatter.arguments.named()])
+        self._start = DeviceRandomState(devices)
+        self._draws = CallDraws(devices[0], {**located.generators(), **scatter.generators()})
         self._whole: DeterministicMode | None = None
         self._initial_values = dict(_values_for_zero_weights(self.model))
-        graph = ModelGraph(self.model)
-        callbacks = [value for _, value in call.named() if kind_of(value) in (Kind.FUNCTION, Kind.METHOD)]
-        self._shared = SharedState(graph, CopyPlan(graph).redirected, callbacks)
 
-    def run(self, scatter: Scatter, index: int | None, device: torch.device | None = None) -> TrialRun:
+    def run(
+        self,
+        scatter: Scatter,
+        index: int | None,
+        device: torch.device | None = None,
+        *,
+        keeps_activations: bool = False,
+        is_reseeded: bool = False,
+    ) -> TrialRun:
         """One chunk, or the whole batch for None."""
-        device, mode = (
-            device or self._devices[index or 0],
-            DeterministicMode(None if index is None else self._whole),
-        )
-        self._whole = mode if index is None else self._whole
-        weights: list[torch.Tensor] = []
+        device = device or self._devices[index or 0]
+        draws = ReplicaDraws(self._draws, 0, device, is_reseeded=is_reseeded)
+        mode = DeterministicMode(draws, None if index is None else self._whole, keeps_activations)
+        if index is None and not is_reseeded:
+            self._whole = mode
+        if is_reseeded:
+            self._start.reseed()
+        before = DeviceRandomState(self._devices)
+        run = TrialRun(ChunkResult(device), mode, draws)
         try:
-            chunk = self._run(scatter, index, device, mode, weights)
+            self._run(run, scatter, index, keeps_activations)
         except Exception as error:
-            chunk = ChunkResult(device, error=error)
-        run = TrialRun(chunk, mode, RandomState(self._devices), weights)
-        if (name := self.restore()) is not None:
-            chunk.error = NotForReplicas(f"forward writes {name}, which all replicas would share")
+            run.chunk.error = error
+        run.used_generators = before.changed_devices()
+        if (name := self.restore() or self.shared.written_copy(run.chunk.writes.values())) is not None:
+            run.chunk.error = NotForReplicas(f"forward writes {name}, which all replicas would share")
         return run
 
     def restore(self) -> str | None:
         """Undo the last run. Returns the name of something it wrote that replicas could not share."""
-        self.start.restore()
+        self._start.restore()
         torch.clear_autocast_cache()
-        return self._shared.restore()
+        return self.shared.restore()
 
-    def _run(
-        self,
-        scatter: Scatter,
-        index: int | None,
-        device: torch.device,
-        mode: DeterministicMode,
-        weights: list[Any],
-    ) -> ChunkResult:
-        patcher = self._patcher
+    def _run(self, run: TrialRun, scatter: Scatter, index: int | None, keeps_activations: bool) -> None:
+        patcher, device = self._patcher, run.chunk.device
+        substitutes = {**self.shared.array_copies(), **run.draws.substitutes}
         with making_replicas():
             root = isolated_copy(self.model, device, self._initial_values, as_parameters=index is None)
-            replica = patcher.repair(root, device, self._located, Isolated(self._initial_values))
+            replica = patcher.repair(
+                root, device, self.shared.located, Isolated(self._initial_values), substitutes
+            )
             args, kwargs = scatter.chunk(index, replica)
-        weights += [each for each in root.parameters() if each.requires_grad and each.is_leaf]
+        run.mode.weights = {id(each): number for number, each in enumerate(root.parameters())}
+        run.weights = [each for each in root.parameters() if each.requires_grad and each.is_leaf]
         inputs = [(each, each.requires_grad) for each in tensors_in((args, kwargs))]
         trace = ReductionTrace(
             lambda: patcher.policy.keep_modes_in_running_module(CallStack()), keeps_samples=True
@@ -104,21 +116,26 @@ class TrialRunner:
         forward = functools.partial(getattr(root, self._method), *args, **kwargs)
 
         def job() -> ChunkResult:
-            with contextlib.nullcontext() if self.keeps_activations else _no_activations():
-                return run_chunk(patcher, replica, forward, trace, outer_mode=mode)
+            activations = contextlib.nullcontext() if keeps_activations else _no_activations()
+            return run_chunk(
+                patcher, replica, forward, trace, [activations, run.draws.active(), run.mode.active()]
+            )
 
         if device.type != "cuda":
-            return job()
-        if index is not None:
+            run.chunk = job()
+        elif index is None:
+            run.chunk = in_threads([job], [device])[0]
+        else:
             # A second job makes torch use threads, which do not see the script's thread-local settings.
-            return in_threads([job, lambda: ChunkResult(device)], [device, device])[0]
-        chunk = in_threads([job], [device])[0]
-        gained = (each.requires_grad and each.is_leaf and not had for each, had in inputs)
-        self.inputs_given_gradients = tuple(compress(count(), gained))
-        return chunk
+            run.chunk = in_threads([job, lambda: ChunkResult(device)], [device, device])[0]
+        run.inputs_given_gradients = tuple(
+            position
+            for position, (each, had) in enumerate(inputs)
+            if each.requires_grad and each.is_leaf and not had
+        )
 
 
-def _no_activations() -> Any:
+def _no_activations() -> contextlib.AbstractContextManager[None]:
     def unpack(_: None) -> torch.Tensor:
         raise RuntimeError("the trial kept no activations")
 

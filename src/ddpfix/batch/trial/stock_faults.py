@@ -52,6 +52,8 @@ def stock_faults(
 
 def _argument_faults(path: str, value: Any, scatter: Scatter) -> Iterator[str]:
     if isinstance(value, torch.Tensor):
+        if scatter.dims.get(path):
+            yield f"would cut `{path}` along dim 0, but its batch is in dim {scatter.dims[path]}"
         if path not in scatter.dims:
             yield f"would try to cut `{path}`, which has no batch dimension"
     elif path in scatter.dims:

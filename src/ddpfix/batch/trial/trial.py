@@ -1,8 +1,8 @@
 """Runs one call whole and split, on isolated replicas, and decides from the results how such calls run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
 
 import torch
 
@@ -10,140 +10,206 @@ from ...inspection.kinds import is_library_class
 from ...patches.patcher import Patcher
 from ...replicas.plan import LocatedModel
 from ...reporting.locations import line_of
-from ..closeness import TOLERANCES
+from ...utils.trees import tensors_in
+from ..closeness import TOLERANCES, are_close
+from ..draws import DrawPlan
+from ..errors import NotForReplicas
+from ..gather.guessed import GuessingGatherer
 from ..gather.learned import LearningGatherer
 from ..gather.ops import CHANGES, CannotGather
 from ..gather.writes import gather_writes, written_tensors
 from ..plan import Basis, RunWhole, SplitPlan, Unverified, Verified
+from ..readings import other_readings
 from ..scatter import Scatter
 from . import hazards
-from .deterministic import NotForReplicas
-from .gradients import gradients_differ
+from .gradients import GradientsDiffer, Inconclusive, compare_gradients
+from .layers import Layers, compare_layers
+from .precision import without_tf32
 from .runner import TrialRun, TrialRunner
 from .stock_faults import line_of_forward, stock_faults
 
-_MAX_ALTERNATIVES = 4
+
+def run_trial(
+    patcher: Patcher,
+    located: LocatedModel,
+    method: str,
+    devices: Sequence[torch.device],
+    scatter: Scatter,
+    gather: Mapping[str, int | str],
+    *,
+    may_reread: bool = True,
+) -> SplitPlan:
+    """It leaves the model, the arguments and the random state as they were.
+
+    With `may_reread`, other readings of the shapes are tried if `scatter` does not pass.
+    """
+    if reason := hazards.before_running(located):
+        return RunWhole(reason)
+    with without_tf32():
+        runner = TrialRunner(patcher, located, method, devices, scatter)
+        return _Trial(patcher, runner, devices, scatter, gather).decide(may_reread)
 
 
-class Trial:
-    """One trial of one call. It leaves the model, the arguments and the random state as they were."""
+class _Trial:
+    """One run with the whole batch, and the splits that are compared with it."""
 
     def __init__(
         self,
         patcher: Patcher,
-        located: LocatedModel,
-        method: str,
+        runner: TrialRunner,
         devices: Sequence[torch.device],
         scatter: Scatter,
+        gather: Mapping[str, int | str],
     ) -> None:
-        self._patcher, self._devices, self._scatter = patcher, devices, scatter
-        self._overrides: Mapping[str, int | str] = {}
-        self._runner = TrialRunner(patcher, located, method, devices, scatter.arguments)
+        self._patcher, self._runner, self._devices = patcher, runner, devices
+        self._scatter, self._overrides = scatter, gather
+        self._keeps_activations = False
+        self._whole = runner.run(scatter, None)
+        if not isinstance(self._whole.chunk.error, torch.cuda.OutOfMemoryError | NotForReplicas | None):
+            self._keeps_activations = True  # forward may take gradients of its own
+            self._whole = self._run(scatter, None)
+        self._tolerance = self._whole.mode.tolerance or TOLERANCES[torch.float32]
 
-    def run(self, gather: Mapping[str, int | str], asks_for_gradients: bool = False) -> SplitPlan:
-        scatter, runner, self._overrides = self._scatter, self._runner, gather
-        if reason := hazards.gradient_hook(runner.model):
-            return RunWhole(reason)
-        whole = runner.run(scatter, None)
-        if not isinstance(whole.chunk.error, torch.cuda.OutOfMemoryError | NotForReplicas | None):
-            runner.keeps_activations = True  # forward may take gradients of its own
-            whole = runner.run(scatter, None)
-        if refusal := self._refusal(whole, asks_for_gradients):
+    def decide(self, may_reread: bool) -> SplitPlan:
+        if refusal := self._refusal():
             return refusal
-        plan, chunks = self._compare(scatter, whole)
-        if isinstance(plan, Verified):
-            if hazards.has_own_backward(whole) and gradients_differ(
-                runner, scatter, whole, gather, plan.rules
-            ):
-                return RunWhole("its own backward gives other gradients when the call is split")
-            has_drawn = whole.mode.has_drawn_a_coin or not whole.random_state.has_same_host_state(
-                runner.start
-            )
-            return replace(
-                plan,
-                notes=tuple(whole.mode.notes()),
-                draws_on_host=has_drawn,
-                inputs_given_gradients=runner.inputs_given_gradients,
-            )
-        if isinstance(plan, Unverified):
+        plan = self._check(self._scatter)
+        if isinstance(plan, Verified) or (
+            isinstance(plan, Unverified) and plan.basis is Basis.FORWARD_RAISES
+        ):
             return plan
-        changes_model = bool(whole.chunk.writes)
-        if self._noise_differs(whole, chunks):
-            return Unverified(Basis.INCONCLUSIVE, "the model draws noise of its own", changes_model)
-        override = next(self._overrides_that_pass(whole), None)
-        return replace(plan, override=override, is_provisional=changes_model and override is None)
+        for scatter in other_readings(self._scatter) if may_reread else ():
+            if isinstance(other := self._check(scatter), Verified) and not other.repeats_work:
+                return other
+        return replace(plan, is_provisional=bool(self._whole.chunk.writes))
 
-    def _refusal(self, whole: TrialRun, asks_for_gradients: bool) -> SplitPlan | None:
+    def _run(self, scatter: Scatter, index: int | None, device: torch.device | None = None) -> TrialRun:
+        return self._runner.run(scatter, index, device, keeps_activations=self._keeps_activations)
+
+    def _refusal(self) -> SplitPlan | None:
         """What the run with the whole batch alone decides."""
+        whole = self._whole
         if (error := whole.chunk.error) is not None:
             plan = self._after_error(error, "a replica with the whole batch")
             may_pass_later = isinstance(plan, RunWhole) and not isinstance(error, NotForReplicas)
             return replace(plan, is_provisional=may_pass_later)
-        if not whole.random_state.has_same_gpu_state(self._runner.start, but=self._devices[0]):
+        if whole.used_generators - {self._devices[0]}:
             return RunWhole("forward seeds every GPU's generator, so the replicas would race")
         if hazards.writes_shared_memory(whole.chunk):
             return RunWhole("forward writes memory that two of its tensors share", is_provisional=True)
         if hazards.changes_hooks(whole.chunk):
             return RunWhole("forward removes a hook", is_provisional=True)
-        if asks_for_gradients and hazards.has_result_upstream_of_another(
-            whole.chunk, self._scatter.batch_size
-        ):
-            return RunWhole("the script could not take the gradient of one result by another")
         return None
 
-    def _compare(self, scatter: Scatter, whole: TrialRun) -> tuple[SplitPlan, list[TrialRun]]:
+    def _check(self, scatter: Scatter) -> SplitPlan:
+        """The plan that one way of splitting deserves."""
         runs = []
         for index in range(len(scatter.sizes)):
-            runs.append(self._runner.run(scatter, index))
+            runs.append(self._run(scatter, index))
             if (error := runs[-1].chunk.error) is not None:
                 # If the user's own error does not occur on the first GPU, the split did not cause it.
                 is_users = index and not is_library_class(type(error))
-                if is_users and not self._runner.run(scatter, index, self._devices[0]).chunk.error:
-                    return Unverified(Basis.FORWARD_RAISES), runs
-                return self._after_error(error, "a replica"), runs
-        chunks = [each.chunk for each in runs]
-        tolerance = whole.mode.tolerance or TOLERANCES[torch.float32]
-        learner = LearningGatherer(chunks, scatter.sizes, self._overrides, whole.chunk, tolerance)
+                if is_users and not self._run(scatter, index, self._devices[0]).chunk.error:
+                    return Unverified(Basis.FORWARD_RAISES, reading=scatter.reading)
+                return self._after_error(error, "a replica")
+        draws = DrawPlan.of(self._whole.draws, [run.draws for run in runs])
+        rows = [run.layer_rows(draws) for run in (self._whole, *runs)]
+        layers = compare_layers(rows[0], rows[1:], self._tolerance)
+        try:
+            plan = self._learn(scatter, runs, draws)
+        except CannotGather as failure:
+            mismatch = RunWhole(failure.reason, failure.path)
+        else:
+            if layers is not Layers.DIFFERENT:
+                return self._with_gradients_checked(scatter, plan, layers)
+            mismatch = RunWhole(CHANGES, "output")
+        if not self._has_the_wholes_shapes(scatter, runs):
+            return mismatch
+        unverified = Unverified(Basis.OVERRIDE, reading=scatter.reading, draws=draws)
+        if (
+            layers is not Layers.DIFFERENT
+            and self._has_noise_for_each_sample(draws)
+            and self._depends_on_noise
+        ):
+            return replace(unverified, basis=Basis.INCONCLUSIVE, reason="the model draws noise of its own")
+        return replace(mismatch, if_insisted=unverified)
+
+    def _learn(self, scatter: Scatter, runs: list[TrialRun], draws: DrawPlan) -> Verified:
+        """Raises `CannotGather` if no rule gives the whole batch's results and writes."""
+        whole, chunks = self._whole, [run.chunk for run in runs]
+        learner = LearningGatherer(chunks, scatter.sizes, self._overrides, whole.chunk, self._tolerance)
+        with torch.no_grad():
+            learner.gather([chunk.result for chunk in chunks], "output", whole.chunk.result)
+            writes = gather_writes(learner, whole.chunk) if self._patcher.keeps_writes else []
+        rules = learner.finish()
+        rules.may_be_chance |= hazards.has_nan(whole.chunk)  # NaN equals NaN here, whatever the split
+        faults = stock_faults(scatter, chunks, whole.chunk, rules, line_of_forward(self._runner.model))
+        return Verified(
+            rules,
+            reading=scatter.reading,
+            draws=draws,
+            needs_trace=learner.used_traces,
+            written_tensors=written_tensors(writes),
+            written_paths=tuple(write.path for write, _ in writes),
+            stock_faults=tuple(faults),
+            inputs_given_gradients=whole.inputs_given_gradients,
+            notes=tuple(whole.mode.notes()),
+        )
+
+    def _with_gradients_checked(self, scatter: Scatter, plan: Verified, layers: Layers) -> SplitPlan:
+        plan = replace(plan, repeats_work=layers is Layers.REPEATED)
+        has_only_losses = all(each.numel() == 1 for each in tensors_in(self._whole.chunk.result))
+        if not (hazards.has_own_backward(self._whole) or (has_only_losses and layers is Layers.INCOMPLETE)):
+            return plan
+        comparison = compare_gradients(self._runner, scatter, self._overrides, plan.rules)
+        if isinstance(comparison, GradientsDiffer):
+            insisted = Unverified(Basis.OVERRIDE, reading=plan.reading, draws=plan.draws)
+            return RunWhole("its backward gives other gradients when the call is split", if_insisted=insisted)
+        if isinstance(comparison, Inconclusive):
+            return replace(plan, unchecked=f"its gradients could not be compared ({comparison.reason})")
+        return plan
+
+    def _has_the_wholes_shapes(self, scatter: Scatter, runs: list[TrialRun]) -> bool:
+        """Whether the result has the one-device shapes when it is gathered by guessing."""
+        gatherer = GuessingGatherer(
+            [run.chunk for run in runs], scatter.sizes, self._overrides, dim=scatter.dim
+        )
         try:
             with torch.no_grad():
-                learner.gather([each.result for each in chunks], "output", whole.chunk.result)
-                writes = gather_writes(learner, whole.chunk) if self._patcher.keeps_writes else []
-        except CannotGather as failure:
-            return RunWhole(failure.reason, failure.path), runs
-        # NaN equals NaN here, whatever the split.
-        learner.rules.may_be_chance |= hazards.has_nan(whole.chunk)
-        if hazards.cuts_sequences(whole, runs) or hazards.changes_scores(whole, runs, tolerance):
-            return RunWhole(CHANGES, "output"), runs
-        faults = stock_faults(
-            scatter, chunks, whole.chunk, learner.rules, line_of_forward(self._runner.model)
+                result = gatherer.gather([run.chunk.result for run in runs], "output")
+        except CannotGather:
+            return False
+        shapes = [[each.shape for each in tensors_in(value)] for value in (result, self._whole.chunk.result)]
+        return shapes[0] == shapes[1]
+
+    def _has_noise_for_each_sample(self, draws: DrawPlan) -> bool:
+        return bool(self._whole.used_generators) or not draws.per_sample.isdisjoint(
+            self._whole.draws.live_draws
         )
-        paths = tuple(write.path for write, _ in writes)
-        return Verified(
-            learner.rules, learner.used_traces, written_tensors(writes), paths, tuple(faults)
-        ), runs
+
+    @cached_property
+    def _depends_on_noise(self) -> bool:
+        """Whether other random numbers change the whole batch's result. If not, they explain no mismatch."""
+        other = self._runner.run(
+            self._scatter, None, keeps_activations=self._keeps_activations, is_reseeded=True
+        )
+        values = [
+            (run.chunk.result, [each.value for each in run.chunk.writes.values()])
+            for run in (other, self._whole)
+        ]
+        return other.chunk.error is None and not are_close(values[0], values[1], self._tolerance)
 
     def _after_error(self, error: BaseException, where: str) -> RunWhole | Unverified:
-        if not isinstance(error, Exception):
-            raise error
-        if isinstance(error, torch.cuda.OutOfMemoryError):
-            return Unverified(Basis.INCONCLUSIVE, "the trial did not fit in the GPU's memory")
         if isinstance(error, NotForReplicas):
             return RunWhole(str(error), location=error.location)
+        if not isinstance(error, Exception):
+            raise error
+        reading = self._scatter.reading
+        if isinstance(error, torch.cuda.OutOfMemoryError):
+            return Unverified(
+                Basis.INCONCLUSIVE, "the trial did not fit in the GPU's memory", reading=reading
+            )
         if self._patcher.skips_any:  # the skipped patch may be the cause
-            return Unverified(Basis.FORWARD_RAISES)
+            return Unverified(Basis.FORWARD_RAISES, reading=reading)
         reason = f"{where} raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
         return RunWhole(reason, location=line_of(error))
-
-    def _noise_differs(self, whole: TrialRun, chunks: list[TrialRun]) -> bool:
-        """Draws that do not depend on the batch, such as a coin for teacher forcing, were the same in all."""
-        end = whole.random_state
-        is_same_on_host = all(
-            end.has_same_host_state(each.random_state) for each in chunks if not each.chunk.error
-        )
-        return not (is_same_on_host and end.has_same_gpu_state(self._runner.start))
-
-    def _overrides_that_pass(self, whole: TrialRun) -> Iterator[Mapping[str, Any]]:
-        for override in list(self._scatter.alternatives())[:_MAX_ALTERNATIVES]:
-            other = Scatter(self._scatter.arguments, override, len(self._devices))
-            if len(other.sizes) > 1 and isinstance(self._compare(other, whole)[0], Verified):
-                yield override

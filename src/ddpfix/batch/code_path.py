@@ -1,0 +1,38 @@
+"""Records which lines of forward run, so that a call can be told from another by what it does."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from torch.overrides import TorchFunctionMode
+
+from ..reporting import calling_line
+
+Result = TypeVar("Result")
+CodePath = frozenset[Hashable]
+
+
+class PathRecorder(TorchFunctionMode):
+    """The set of torch operations that one call makes, each with its line. Its replicas share one recorder.
+
+    Sizes and the number of turns of a loop do not change the set. Another branch does.
+    """
+
+    def __init__(self, on_finish: Callable[[CodePath], object]) -> None:
+        super().__init__()
+        self._on_finish = on_finish
+        self._operations: set[Hashable] = set()
+
+    def run(self, forward: Callable[[], Result]) -> Result:
+        with self:
+            return forward()
+
+    def finish(self) -> None:
+        """Call it once every replica has returned, and before anything is written. It may raise."""
+        self._on_finish(frozenset(self._operations))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name != "__get__":
+            dim = kwargs.get("dim")
+            self._operations.add((name, calling_line(), dim if type(dim) is int else None))
+        return func(*args, **kwargs)
