@@ -99,3 +99,14 @@ def test_no_sync_join_and_deletion_still_work():
     assert_same_weights(first[0], second[0])
     assert first[1] != second[1]
     assert first[2]
+
+
+@pytest.mark.parametrize("skip", [(), ("supervised-reduction",)], ids=["supervised", "stock"])
+def test_prepare_broadcasts_the_weights_if_there_is_a_group(skip):
+    """A script may copy or evaluate the model before the first step, when stock DDP does not exist yet."""
+
+    def run(rank):
+        return weights_of(ddpfix.prepare(seeded(stack, rank), skip=skip))
+
+    for outcome in succeeded(launch(run, group=True)):
+        assert_same_weights(outcome.value, weights_of(seeded(stack, 0)))
