@@ -29,7 +29,7 @@ class Gpu:
 Place = Gpu | None
 
 
-class ThreadState(threading.local):
+class CudaThreadState(threading.local):
     """What each thread has for itself. As under CUDA, a new thread starts on GPU 0."""
 
     current_index = 0
@@ -42,13 +42,13 @@ class Machine:
 
     def __init__(self) -> None:
         self.gpus: list[Gpu] = []
-        self.thread = ThreadState()
+        self.thread = CudaThreadState()
         self._mode: TorchFunctionMode | None = None
 
     @contextmanager
     def running(self, count: int, mode: TorchFunctionMode) -> Iterator[None]:
         self.gpus = [Gpu(index, torch.device("cuda", index)) for index in range(count)]
-        self.thread, self._mode = ThreadState(), mode
+        self.thread, self._mode = CudaThreadState(), mode
         try:
             yield
         finally:

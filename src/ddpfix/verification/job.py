@@ -13,7 +13,7 @@ INSIDE_VERIFY = "DDPFIX_INSIDE_VERIFY"
 
 
 @dataclass(frozen=True)
-class Job:
+class VerifyJob:
     """What `verify` was asked to do. Every run gets the same one, so it has to be picklable."""
 
     functions: bytes  # (build, step). Unpickled after the GPUs are set up, since an import may use them.

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ..simulator.machine import machine
-from .job import INSIDE_VERIFY, Job
+from .job import INSIDE_VERIFY, VerifyJob
 from .sending import pickled
 from .verdict import Verdict
 
@@ -41,7 +41,9 @@ def verify(
     """
     _check_arguments(build, step, gpus)
     simulated = bool(machine.gpus) or torch.cuda.device_count() < gpus
-    job = Job(pickled(build, step), gpus, simulated, str(torch.get_default_dtype()).removeprefix("torch."))
+    job = VerifyJob(
+        pickled(build, step), gpus, simulated, str(torch.get_default_dtype()).removeprefix("torch.")
+    )
     with tempfile.TemporaryDirectory(prefix="ddpfix-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps(job))
@@ -74,7 +76,7 @@ def _check_arguments(build: object, step: object, gpus: object) -> None:
         raise ValueError(f"gpus must be from 2 to {_MAX_GPUS}, but got {gpus}. Each takes a process.")
 
 
-def _environment(job: Job) -> dict[str, str]:
+def _environment(job: VerifyJob) -> dict[str, str]:
     kept = {
         name: value
         for name, value in os.environ.items()

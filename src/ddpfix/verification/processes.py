@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..reporting.tracebacks import users_traceback
-from .job import Failure, Job, Record, Task
+from .job import Failure, Record, Task, VerifyJob
 from .training import Unsuitable, train
 
 # Seconds without progress after which a run has hung. A slow reference lengthens the other runs' limit.
@@ -28,7 +28,7 @@ class CallerLeft(Exception):
 class RunLauncher:
     """Does one run at a time, each in new processes. None of them is alive when `run` returns or raises."""
 
-    def __init__(self, job: Job, folder: Path) -> None:
+    def __init__(self, job: VerifyJob, folder: Path) -> None:
         self._job, self._folder = job, folder
         # Forking saves an import of torch for each run. The CUDA driver and macOS do not survive it.
         self.forks = job.simulated and sys.platform == "linux"
@@ -98,7 +98,7 @@ def _message(connection: Connection, worker: BaseProcess) -> Record | tuple[str,
         return f"the process died with status {worker.exitcode}", ""
 
 
-def _work(connection: Connection, job: Job, task: Task, rank: int, init_method: str) -> None:
+def _work(connection: Connection, job: VerifyJob, task: Task, rank: int, init_method: str) -> None:
     """Send each step's index as it begins, and then a record, or an error with its traceback."""
     try:
         connection.send(train(job, task, rank, init_method, connection.send))

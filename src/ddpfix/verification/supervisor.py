@@ -15,7 +15,7 @@ from typing import get_args
 from ..simulator import why_unavailable
 from ..torch_private.operators import COMPILER_PACKAGE
 from .comparing import Comparer, Resynced
-from .job import Failure, Job, Record, Task
+from .job import Failure, Record, Task, VerifyJob
 from .processes import CallerLeft, RunLauncher
 from .verdict import EngineName, Library, Run, Verdict
 
@@ -43,7 +43,7 @@ def main(folder_name: str) -> None:
     os._exit(0)  # tearing torch down takes a good part of a second
 
 
-def _verdict(job: Job, folder: Path) -> Verdict:
+def _verdict(job: VerifyJob, folder: Path) -> Verdict:
     if job.simulated and (reason := why_unavailable()):
         raise _CannotVerify(f"verify has fewer than {job.gpus} real GPUs here, and {reason}")
     launcher = RunLauncher(job, folder)

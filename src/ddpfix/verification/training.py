@@ -19,7 +19,7 @@ from ..reporting.locations import is_installed, is_torch_or_stdlib
 from ..simulator import simulate
 from .cpu_batches import CpuBatches
 from .fingerprints import fingerprint, norm
-from .job import STEPS, Job, Record, Task
+from .job import STEPS, Record, Task, VerifyJob
 from .reference import ReferenceObserver, average_over_ranks, perturb
 from .repeatable import Repeatable
 
@@ -33,7 +33,7 @@ class Unsuitable(Exception):
     """`build` or `step` does not do what `verify` needs. The message is shown without a traceback."""
 
 
-def train(job: Job, task: Task, rank: int, init_method: str, begin: Callable[[int], None]) -> Record:
+def train(job: VerifyJob, task: Task, rank: int, init_method: str, begin: Callable[[int], None]) -> Record:
     _set_up(job, task, rank, init_method)
     record = Record()
     repeatable = Repeatable(record.turned_off, fixes_noise=not task.is_distributed or task.home == "cpu")
@@ -66,8 +66,8 @@ def train(job: Job, task: Task, rank: int, init_method: str, begin: Callable[[in
     return _completed(record, model, task)
 
 
-def _set_up(job: Job, task: Task, rank: int, init_method: str) -> None:
-    # RunLauncher run side by side, and one that was forked cannot use its parent's OpenMP threads.
+def _set_up(job: VerifyJob, task: Task, rank: int, init_method: str) -> None:
+    # Processes run side by side, and one that was forked cannot use its parent's OpenMP threads.
     torch.set_num_threads(1)
     torch.set_default_dtype(getattr(torch, job.default_dtype))
     if task.library == "reference" and task.home == "cpu":
