@@ -1,5 +1,7 @@
 """Each private name of torch's operators still exists, and means what `verify` and inspection expect."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from torch import nn
@@ -7,9 +9,8 @@ from torch import nn
 from ddpfix.torch_private import operators
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_the_modules_of_the_compiler_and_of_operators():
-    assert type(torch.compile(nn.Identity())).__module__.startswith(operators.COMPILER_PACKAGE)
+    assert issubclass(import_module(operators.COMPILER_PACKAGE).OptimizedModule, nn.Module)
     assert type(torch.ops.aten.add).__module__ == operators.OPERATORS_MODULE
 
 
