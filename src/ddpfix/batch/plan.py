@@ -25,6 +25,7 @@ class Verified:
     stock_faults: tuple[Finding, ...]  # what stock DataParallel would have got wrong
     inputs_given_gradients: tuple[int, ...]  # forward calls `requires_grad_()` on these
     notes: tuple[str, ...]
+    branches_on_values: bool  # forward draws on the host or reads a tensor, so its code path may change
     repeats_work: bool = False  # every replica runs every layer on all the samples
     unchecked: str = ""  # what the trial could not compare, of which the user is warned
 

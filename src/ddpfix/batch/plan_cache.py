@@ -3,6 +3,7 @@
 Numbers and strings may choose a branch, as a task's name does, or be new on every call, as a step number is.
 The first few values each get a trial. A call with a later value borrows the plan of the most similar call,
 and its code path is recorded. It keeps that plan only if it takes a path that the plan was made for.
+Where a coin or a tensor's value may choose a branch, that is done for every call.
 """
 
 from collections.abc import Hashable
@@ -33,6 +34,7 @@ class PlanCache:
     """The kinds of call that share one structure. Its size is bounded."""
 
     def __init__(self) -> None:
+        self.branches_on_values = False
         self._entries: list[CacheEntry] = []
         self._tried: set[Hashable] = set()
         self._by_values: dict[Hashable, CacheEntry] = {}

@@ -64,6 +64,7 @@ class Planner:
         self._patcher = patcher
         self._caches: dict[Hashable, PlanCache] = {}
         self.written_names: set[str] = set()  # of the attributes that forward has written
+        self.has_written = False
 
     def run(self, call: PlannedCall) -> Any:
         signature = call.signature()
@@ -71,12 +72,10 @@ class Planner:
         exact = cache.exact(signature)
         entry = exact or cache.nearest(signature)
         plan = entry.plan
-        is_read_otherwise = (
-            isinstance(plan, Verified | Unverified) and plan.reading != call.reading == Reading()
-        )
-        if is_read_otherwise and call.reread(plan.reading):  # type: ignore[union-attr]
+        reading = Reading() if plan is None or isinstance(plan, RunWhole) else plan.reading
+        if call.reading == Reading() and reading != Reading() and call.reread(reading):
             return self.run(call)  # the chunk sizes, and so the signature, depend on the reading
-        if exact is not None:
+        if exact is not None and not cache.branches_on_values:
             return self._run(call, exact)
         if plan is not None:
             with contextlib.suppress(_OtherKind):
@@ -123,16 +122,15 @@ class Planner:
         entry: CacheEntry,
         plan: SplitPlan,
     ) -> Any:
-        """Run a call with new values by a similar call's plan. Raises `_OtherKind` if that will not do."""
+        """Run a call of unknown kind by a similar call's plan. Raises `_OtherKind` if that will not do."""
         if isinstance(plan, RunWhole):  # it is right for any call, so the path matters only to later ones
             return call.run_whole(
                 plan, PathRecorder(lambda path: cache.assign_by_path(signature, path, entry))
             )
 
         def check(path: CodePath) -> None:
-            if cache.assign_by_path(signature, path, entry) is not entry or _is_due_for_a_trial(
-                plan, entry.calls + 1
-            ):
+            is_same_kind = cache.assign_by_path(signature, path, entry) is entry
+            if not is_same_kind or _is_due_for_a_trial(plan, entry.calls + 1):
                 raise _OtherKind
             entry.calls += 1
 
@@ -161,6 +159,7 @@ class Planner:
     def apply(self, writes: GatheredWrites, model: nn.Module) -> None:
         """Write to the model what its replicas wrote."""
         for write, value in writes:
+            self.has_written = True
             write.apply(value)
             self._patcher.on_write(model, write.path)
             if isinstance(write.key, str):
@@ -180,6 +179,8 @@ class Planner:
             call.reread(plan.reading)
             entry = self._entry_for(call)
         plan = call.adopt(plan)
+        if isinstance(plan, Verified) and plan.branches_on_values:
+            self._cache_for(entry.signature).branches_on_values = True
         if not (isinstance(plan, Unverified) and plan.basis is Basis.FORWARD_RAISES):
             entry.plan = plan
         return entry, plan

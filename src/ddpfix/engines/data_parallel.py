@@ -63,11 +63,11 @@ class DataParallelEngine(Engine):
         self._may_split = False
         # A split call reads the model's state and writes it back later, so calls must not overlap.
         self._lock = threading.RLock()
-        self._forward_calls = 0
+        self._has_run_forward = False  # since the latest call of another method began
 
     def setup(self, model: nn.Module, *, is_copy: bool) -> None:
         if self.context.unsupported is None:
-            self.usage.expected = 0 if is_copy else len(self._placement.place_at_prepare(model))
+            self.usage.expect(0 if is_copy else len(self._placement.place_at_prepare(model)))
             self._may_split = self._placement.may_split()
 
     def accepts(self, call: Call) -> bool:
@@ -75,10 +75,10 @@ class DataParallelEngine(Engine):
             return False
         gpus = self._placement.place_for(call)
         idle = self._placement.reason_for_one_gpu(call) if len(gpus) > 1 else None
+        self.usage.expect(len(gpus) if idle is None else 1)
         if len(gpus) > 1 and idle is None:
-            call.devices, self.usage.expected = gpus, len(gpus)
+            call.devices, self._has_run_forward = gpus, False
             return True
-        self.usage.expected *= self._forward_calls > 0
         if idle is not None:
             self.usage.count(1, len(gpus), idle)
         return False
@@ -89,9 +89,8 @@ class DataParallelEngine(Engine):
     def run(self, call: Call) -> Any:
         if call.is_forward:
             return self._run_forward(call)
-        forward_calls = self._forward_calls
-        result = self.run_whole(call)
-        self._count_other_method(call, has_called_forward=self._forward_calls > forward_calls)
+        result = self._run_whole(call)
+        self._count_other_method(call)
         return result
 
     @uncompiled
@@ -101,10 +100,9 @@ class DataParallelEngine(Engine):
         if unused := scatter.unused_overrides():
             self.context.reporter.note(f"split= names {unused}, which is not in some call's arguments.")
         with self._lock:
-            self._forward_calls += 1
+            self._has_run_forward = True
             if (idle := self._reason_not_to_split(call, scatter)) is not None:
-                self.usage.count(1, len(call.devices), idle)
-                return self.run_whole(call)
+                return self.run_forward_whole(call, idle)
             with without_compiled_wrappers(call.model) as has_compiled_child:
                 split_call = _SplitCall(self, call, scatter)
                 has_compiled_part = has_compiled_child or split_call.located.plan.is_compiled
@@ -114,8 +112,7 @@ class DataParallelEngine(Engine):
                     )
                 with contextlib.suppress(_BecameUnsupported):
                     return self.planner.run(split_call)
-                self.usage.count(1, len(call.devices))
-                return self.run_whole(call)
+                return self.run_forward_whole(call, None)
 
     def _reason_not_to_split(self, call: Call, scatter: Scatter) -> Idle | None:
         if scatter.batch_size == 0:
@@ -130,17 +127,28 @@ class DataParallelEngine(Engine):
         return Idle("a lazy layer has no weights yet") if any(map(is_lazy, call.model.parameters())) else None
 
     @uncompiled
-    def _count_other_method(self, call: Call, has_called_forward: bool) -> None:
+    def _count_other_method(self, call: Call) -> None:
         self.context.reporter.note(
             f"{call.method}() runs on the first GPU. Only its calls to forward are split."
         )
-        if not has_called_forward:
+        if not self._has_run_forward:
             idle = Idle(
                 f"{call.method}() does not call forward", "compute in forward, or launch with torchrun"
             )
             self.usage.count(1, len(call.devices), idle)
 
-    def run_whole(self, call: Call) -> Any:
+    def run_forward_whole(self, call: Call, idle: Idle | None) -> Any:
+        """The caller holds the lock. Other threads may go on, unless split calls write the model."""
+        self.usage.count(1, len(call.devices), idle)
+        if self.planner.has_written:
+            return self._run_whole(call)
+        self._lock.release()
+        try:
+            return self._run_whole(call)
+        finally:
+            self._lock.acquire()
+
+    def _run_whole(self, call: Call) -> Any:
         call.args, call.kwargs = move_inputs((call.args, call.kwargs), call.devices[0])
         return self._whole.run(call)
 
@@ -193,13 +201,10 @@ class _SplitCall:
         return advice.adopted(self._reporter, self._call.model, self._scatter, plan, self._options.skip)
 
     def run_whole(self, plan: RunWhole, recorder: PathRecorder | None) -> Any:
-        self._engine.usage.count(
-            1, len(self._call.devices), _SMALL_BATCH if plan.reason == ONE_SAMPLE else None
-        )
-        if recorder is None:
-            result = self._engine.run_whole(self._call)
-        else:
-            result = recorder.run(functools.partial(self._engine.run_whole, self._call))
+        idle = _SMALL_BATCH if plan.reason == ONE_SAMPLE else None
+        forward = functools.partial(self._engine.run_forward_whole, self._call, idle)
+        result = forward() if recorder is None else recorder.run(forward)
+        if recorder is not None:
             recorder.finish()
         if plan.is_provisional:
             self.located = self._patcher.locate(self._call.model)

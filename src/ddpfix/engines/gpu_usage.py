@@ -29,7 +29,11 @@ class GpuUsage:
         self._calls_by_gpu_count: Counter[int] = Counter()
         self._idle_calls: Counter[Idle] = Counter()
         self._calls = 0
-        self.expected = 0  # the number of GPUs to report until there has been a call
+        self._expected = 0
+
+    def expect(self, gpu_count: int) -> None:
+        """The number of GPUs that the engine would use, for a report before any call has been counted."""
+        self._expected = max(gpu_count, self._expected) if self._calls else gpu_count
 
     def count(self, used: int, available: int, idle: Idle | None = None) -> None:
         """`idle` is None for a call that uses every GPU, and for one of which the user has been warned."""
@@ -54,7 +58,7 @@ class GpuUsage:
 
     def describe(self) -> Layout | None:
         counts = self._calls_by_gpu_count
-        usual = max(counts, key=lambda used: (counts[used], used), default=self.expected)
+        usual = max(counts, key=lambda used: (counts[used], used), default=self._expected)
         if usual > 1:
             return Layout("DataParallel", f"{usual} GPUs")
-        return Layout("DataParallel", "one GPU") if self.expected > 1 else None
+        return Layout("DataParallel", "one GPU") if self._expected > 1 else None

@@ -66,7 +66,7 @@ BATCH_ON_OTHER_GPU = Rule(
 )
 IDLE_GPUS = Rule(
     name="idle-gpus",
-    what="The model and its inputs are on the CPU, on a machine with GPUs.",
+    what="The model and its inputs are on the CPU, or most calls use fewer GPUs than the process has.",
     why="The ranks train on the CPU, and the GPUs stay idle.",
     example="model = ddpfix.prepare(model)  # and no .cuda() anywhere",
     remedy='Send the batch and its labels to "cuda": the model follows. To stay, pass skip=("idle-gpus",).',

@@ -13,6 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...device_guard.operands import operands_of
 from ...device_guard.recomputation import hold_during_recomputation
 from ...inspection.edges import contents_of
+from ...inspection.ownership import is_users_file
+from ...reporting import calling_line
 from ...stack import CallStack
 from ...utils.trees import ATOMS
 from ..closeness import TOLERANCES
@@ -33,6 +35,7 @@ _NOISY = (
     | _NOISE
     | {"batch_norm", "multi_head_attention_forward", "scaled_dot_product_attention"}
 )
+_READING = ("__bool__", "__float__", "__index__", "__int__", "equal", "item", "tolist")
 _CHOOSING = ("argmax", "argmin")
 _MAX_DRAWS = 10_000
 _GOLDEN = 0.6180339887
@@ -56,6 +59,7 @@ class DeterministicMode(TorchFunctionMode):
         self.noise_count = 0
         self.statistics: list[Any] = []  # the variance and the mean of each batch norm
         self.changes_gradients = False  # forward hooks a tensor, or computes with one that it has detached
+        self.reads_values = False  # the model's own code turns a tensor into a Python number
         self.layers = LayerOutputs()
 
     @contextlib.contextmanager
@@ -92,6 +96,8 @@ class DeterministicMode(TorchFunctionMode):
 
     def _record(self, name: str, operands: list[torch.Tensor], result: Any) -> None:
         self.changes_gradients |= name == "register_hook"
+        if name in _READING and not self.reads_values:
+            self.reads_values = (line := calling_line()) is not None and is_users_file(line.file)
         output = result[0] if type(result) is tuple and result else result
         if name in _CHOOSING and operands:  # a wrong split may leave the choices as they are
             self.layers.add(name, operands[0], len(self._draws.live_draws))

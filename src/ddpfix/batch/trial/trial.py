@@ -153,6 +153,7 @@ class _Trial:
             written_paths=tuple(write.path for write, _ in writes),
             stock_faults=tuple(faults),
             inputs_given_gradients=whole.inputs_given_gradients,
+            branches_on_values=whole.mode.reads_values or any(site.source != "cuda" for site in draws.shared),
             notes=tuple(whole.mode.notes()),
         )
 
