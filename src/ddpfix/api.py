@@ -29,6 +29,7 @@ def prepare(
     gather: Mapping[str, int | str] | None = None,
     skip: Iterable[str] = (),
     strict: bool = False,
+    sync_batch_norm: bool = False,
     **ddp_kwargs: Any,
 ) -> Model:
     """Make `model` train to the same weights on several GPUs as on one, and return the same object.
@@ -41,6 +42,7 @@ def prepare(
         gather: for DataParallel, how to join each named result: a dimension, "sum", "mean" or "first".
         skip: the names of patches and safeguards to leave out.
         strict: raise on what would be a warning.
+        sync_batch_norm: give batch norm the statistics of the whole batch, across ranks or replicas.
         ddp_kwargs: keywords for DistributedDataParallel.
     """
     checks.check_module(model, "prepare")
@@ -53,6 +55,7 @@ def prepare(
         gather=checks.checked_gather(gather),
         skip=checks.checked_skip(skip, SKIPPABLE),
         strict=bool(strict),
+        sync_batch_norm=bool(sync_batch_norm),
         ddp_kwargs=ddp_kwargs,
     )
     if (session := handler_of(inner)) is not None:

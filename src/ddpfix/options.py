@@ -27,6 +27,7 @@ class Options:
     gather: Mapping[str, int | str] = field(default_factory=dict)
     skip: frozenset[str] = frozenset()
     strict: bool = False
+    sync_batch_norm: bool = False
     ddp_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..batch_norm.ranks import RankBatchNorm
 from ..integrations import INTEGRATIONS
 from ..options import Options
 from ..patches.patcher import Patcher
@@ -61,6 +62,7 @@ class EngineContext:
         self.patcher = Patcher(reporter, options.skip)
         self.observers = [found for each in INTEGRATIONS if (found := each.observer(reporter, options.skip))]
         self.unsupported: Unsupported | None = None  # written by the session alone
+        self.batch_norm: RankBatchNorm | None = None  # set by the DDP engine, under `sync_batch_norm=True`
 
     @contextlib.contextmanager
     def observing(self, call: Call) -> Iterator[None]:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import JoinHook
 
+from ..batch_norm.ranks import RankBatchNorm, RankLink
 from ..comm import launcher
 from ..grad_sync.keywords import REPLACED_SEARCH, SyncSettings
 from ..grad_sync.model_state import ModelConfig, ModelState
@@ -64,6 +65,8 @@ class DDPEngine(Engine):
         self._child_hooks, self._gradient_hooks = HookSet(), HookSet()
         self._layout: Layout | None = None  # kept, since the report outlives the group
         self._is_copy = self._has_had_ranks = False
+        if self._options.sync_batch_norm:
+            context.batch_norm = RankBatchNorm(model, _weakly(self._link_for_batch_norm))
 
     # One step
 
@@ -126,6 +129,18 @@ class DDPEngine(Engine):
             return False  # most likely one rank's validation. A backward pass still starts the engine.
         return any(parameter.requires_grad for parameter in model.parameters())
 
+    def _link_for_batch_norm(self, device: torch.device) -> RankLink | None:
+        if (wrapper := self.external.active_wrapper()) is not None:
+            group = wrapper.group
+        elif self.has_ranks() and not launcher.is_waiting_for_framework():
+            group = self._group.get(device)
+        else:
+            return None
+        launcher.check_can_send_from(device, group)
+        state = PROCESS.group_state(group)
+        state.disable_overlap()
+        return RankLink(group, state.channel_on(device))
+
     # Training that does not come through `run`. These hooks are removed when the engine starts.
 
     def _on_child_call(self, args: tuple[Any, ...]) -> None:
@@ -150,6 +165,8 @@ class DDPEngine(Engine):
 
     def remove_hooks_on_children(self) -> None:
         self._child_hooks.remove()
+        if self._context.batch_norm is not None:
+            self._context.batch_norm.remove_hooks()
 
     # Start and stop
 
@@ -165,6 +182,8 @@ class DDPEngine(Engine):
             if self.has_ranks():
                 children = [module for module in model.modules() if module is not model]
                 self._child_hooks.on_calls(children, _weakly(self._on_child_call))
+                if self._context.batch_norm is not None:
+                    self._context.batch_norm.hook_layers()
                 if not is_copy:
                     self._placement.at_prepare(model, undo)
                     self._broadcast_at_prepare(model)
@@ -279,6 +298,8 @@ class DDPEngine(Engine):
         self._stage = _Stage.CLOSED
         PROCESS.prepared.pop(self, None)
         self._stop()
+        self.remove_hooks_on_children()
+        self._context.batch_norm = None
         self.external.teardown()
 
     def is_multi_device(self) -> bool:
@@ -312,12 +333,11 @@ class DDPEngine(Engine):
         return JoinHook() if exchange is None else PROCESS.join_hook(exchange, model, **settings)
 
 
-def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
+def _weakly(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """For a hook on a child or a parameter. Those may outlive the model, and must not hold its engine."""
     reference = weakref.WeakMethod(method)
 
-    def call(argument: Any) -> None:
-        if (alive := reference()) is not None:
-            alive(argument)
+    def call(argument: Any) -> Any:
+        return None if (alive := reference()) is None else alive(argument)
 
     return call

@@ -1,5 +1,6 @@
 """The model itself, on one device, under the device guard where it is needed."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +33,11 @@ class SingleDeviceEngine(Engine):
     def run(self, call: Call) -> Any:
         if call.outer is not None:  # the outer call's guard is still on
             return call.run_plain()
+        if self._is_rank and self._context.batch_norm is not None:
+            return self._context.batch_norm.run(functools.partial(self._run_observed, call))
+        return self._run_observed(call)
+
+    def _run_observed(self, call: Call) -> Any:
         if not self._is_rank or call.is_compiled:
             return self._run_guarded(call)
         with self._context.observing(call):

@@ -67,6 +67,8 @@ class GroupState:
         self._by_id: dict[int, ModelState] = {}  # those that have had a handshake
         self._unused_ids = count()
         self._channel: Channel | None = None
+        self._is_channel_checked = False
+        self._can_overlap = True
         self._history: tuple[ModelIds, ...] = ()  # the models of the last few exchanges
         self._next_after: dict[tuple[ModelIds, ...], ModelIds] = {}  # what last followed each history
         self._expected: ModelIds = ()  # the models whose early buckets may be launched, in order
@@ -94,11 +96,21 @@ class GroupState:
 
     def channel(self, model: ModelState) -> Channel:
         """The first call is a collective. `model` gives the device, and gets the finding if gloo fails."""
+        channel = self.channel_on(model.params.device)
+        if not self._is_channel_checked and not channel.is_on_host:
+            self._findings.append((model, NO_HOST_GROUP.finding(action="the model's own group is used.")))
+        self._is_channel_checked = True
+        return channel
+
+    def channel_on(self, device: torch.device) -> Channel:
+        """The same channel, for a caller that has no model."""
         if self._channel is None:
-            self._channel = Channel(self.group, model.params.device)
-            if not self._channel.is_on_host:
-                self._findings.append((model, NO_HOST_GROUP.finding(action="the model's own group is used.")))
+            self._channel = Channel(self.group, device)
         return self._channel
+
+    def disable_overlap(self) -> None:
+        """For collectives in backward that may belong to no model here. All ranks have to call it alike."""
+        self._can_overlap = False
 
     def run_handshake(self, model: ModelState) -> None:
         """Outside backward: agree on a new model or on its new parameters, and broadcast them."""
@@ -113,6 +125,8 @@ class GroupState:
 
     def launch_ready_buckets(self) -> None:
         """While backward runs: launch as long a prefix as is ready (rule 1)."""
+        if not self._can_overlap:
+            return
         for model in self.models:
             if not model.reduction.can_overlap:
                 return

@@ -210,13 +210,16 @@ class ProcessState:
             for model in self._groups[destroyed].models:
                 model.close()
             del self._groups[destroyed]
-        if config.group not in self._groups:
-            self._groups[config.group] = GroupState(config.group)
         model = ModelState(root, config, self)
-        self._groups[config.group].add(model)
+        self.group_state(config.group).add(model)
         if self._optimizer_hook is None:
             self._optimizer_hook = register_optimizer_step_post_hook(self._post_optimizer_step)
         return model
+
+    def group_state(self, group: dist.ProcessGroup) -> GroupState:
+        if group not in self._groups:
+            self._groups[group] = GroupState(group)
+        return self._groups[group]
 
     def unregister(self, model: ModelState) -> None:
         """Only `ModelState.close` calls this."""

@@ -119,6 +119,11 @@ def pre_hook_table(module: nn.Module) -> Any:
     return module._forward_pre_hooks
 
 
+def post_hook_tables(module: nn.Module) -> tuple[Any, Any]:
+    """The forward hooks, and by the same keys those of them that run after an error too."""
+    return module._forward_hooks, module._forward_hooks_always_called
+
+
 def registered_tensors(root: nn.Module) -> tuple[list[torch.Tensor | None], list[torch.Tensor | None]]:
     """What is in the slots for parameters and for buffers. Several times as fast as `parameters()`."""
     modules: list[Any] = [root]

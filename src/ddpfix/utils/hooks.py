@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from ..torch_private.modules import IS_REPLICA
-from ..torch_private.reducer import pre_hook_table
+from ..torch_private.reducer import post_hook_tables, pre_hook_table
 from .compiling import uncompiled
 
 
@@ -27,6 +27,19 @@ class _CallHook:
             self.listener(args)
 
 
+class _ModuleHook:
+    """A forward hook or pre-hook that passes on the module. `torch.compile` may trace it."""
+
+    def __init__(self, listener: Callable[[nn.Module], None]) -> None:
+        self.listener = listener
+
+    def __call__(self, module: nn.Module, *args_and_result: Any) -> None:
+        self.listener(module)
+
+
+_OURS = (_CallHook, _ModuleHook)
+
+
 class HookSet:
     """Hooks that are removed together. They keep no module and no parameter alive."""
 
@@ -40,9 +53,24 @@ class HookSet:
         for module in modules:
             if not isinstance(module, torch.jit.ScriptModule):
                 self._on_calls.append(module.register_forward_pre_hook(hook))
-                table = pre_hook_table(module)
-                # pickle and copy look for this method on the instance, so only this table is affected.
-                table.__reduce_ex__ = _reduce_without_our_hooks(weakref.ref(table))
+                _hide_our_hooks(pre_hook_table(module))
+
+    def around_calls(
+        self,
+        modules: Iterable[nn.Module],
+        before: Callable[[nn.Module], None],
+        after: Callable[[nn.Module], None],
+    ) -> None:
+        """`after` also follows a call that raised, even if that was in a hook ahead of `before`."""
+        for module in modules:
+            if not isinstance(module, torch.jit.ScriptModule):
+                self._on_calls.append(module.register_forward_pre_hook(_ModuleHook(before)))
+                handle = module.register_forward_hook(_ModuleHook(after), prepend=True, always_call=True)
+                self._on_calls.append(handle)
+                hooks, always_called = post_hook_tables(module)
+                always_called[handle.id] = hooks[handle.id]  # torch reads only the key
+                for table in (pre_hook_table(module), hooks, always_called):
+                    _hide_our_hooks(table)
 
     def on_gradient(self, parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
         """Frozen parameters get the hook too: it stays on, and fires once they are unfrozen."""
@@ -57,9 +85,9 @@ class HookSet:
         for handle in self._on_gradients + self._on_calls:
             handle.remove()
         for handle in self._on_calls:
-            table: Any = handle.hooks_dict_ref()
-            if table is not None and not any(isinstance(hook, _CallHook) for hook in table.values()):
-                vars(table).pop("__reduce_ex__", None)
+            for table in (reference() for reference in (handle.hooks_dict_ref, *handle.extra_dict_ref)):
+                if table is not None and not any(isinstance(hook, _OURS) for hook in table.values()):
+                    vars(table).pop("__reduce_ex__", None)
         self._on_calls, self._on_gradients = [], []
 
 
@@ -70,9 +98,14 @@ def can_train(parameter: torch.Tensor) -> bool:
     return parameter.is_floating_point() or parameter.is_complex()
 
 
+def _hide_our_hooks(table: Any) -> None:
+    # pickle and copy look for this method on the instance, so only this table is affected.
+    table.__reduce_ex__ = _reduce_without_our_hooks(weakref.ref(table))
+
+
 def _reduce_without_our_hooks(table: "weakref.ref[Any]") -> Callable[[int], Any]:
     def reduce(protocol: int) -> Any:
-        kept = [item for item in (table() or {}).items() if not isinstance(item[1], _CallHook)]
+        kept = [item for item in (table() or {}).items() if not isinstance(item[1], _OURS)]
         return OrderedDict, (), None, None, iter(kept)
 
     return reduce

@@ -1,0 +1,178 @@
+"""Batch norm across ranks. Each layer has one all-reduce in forward and one in backward.
+
+A host message comes before each of them and names the layer, so a rank that is anywhere else causes an error
+and not a hang. The message also carries the counts, so the host never waits for the GPU.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..comm import collectives
+from ..comm.channel import Channel
+from ..device_guard.recomputation import hold_during_recomputation
+from ..inspection.bytecode import names_in
+from ..reporting import debug
+from ..stack import CallStack
+from ..torch_private.modules import IS_REPLICA, active_modes
+from ..utils.compiling import uncompiled
+from ..utils.hooks import HookSet
+from .functional import combined, moments, values_per_channel
+from .mode import BatchNormMode, running_layer
+
+_REMEDY = (
+    "With sync_batch_norm=True, every rank has to call the same batch norm layers in the same order, and "
+    "backward has to reach them on every rank. Call a layer on an empty batch in place of skipping it, and "
+    "call model.eval() before one rank runs the model alone."
+)
+
+
+class RankLink(NamedTuple):
+    """How one rank reaches the others."""
+
+    group: dist.ProcessGroup
+    channel: Channel
+
+
+class _Arrival(NamedTuple):
+    """The host message before an all-reduce."""
+
+    where: str
+    call_number: int  # tells two calls of one layer apart
+    values: int  # for each channel
+
+
+class RankBatchNorm:
+    """One model's batch norm on one rank. It holds the model weakly, and changes nothing until `hook_layers`.
+
+    The mode is on throughout each call of the model. Hooks turn it on for a layer that runs outside one.
+    """
+
+    def __init__(self, model: nn.Module, connect: Callable[[torch.device], RankLink | None]) -> None:
+        """`connect` is called before each exchange, and returns None once there are no other ranks."""
+        self._model, self._connect = weakref.ref(model), connect
+        self._hooks: HookSet | None = None
+        self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+        self._calls = 0
+
+    # Turning the mode on
+
+    def run(self, forward: Callable[[], Any]) -> Any:
+        self._turn_on(None)
+        try:
+            return forward()
+        finally:
+            self._turn_off(None)
+
+    def hook_layers(self) -> None:
+        if self._hooks is None and (model := self._model()) is not None:
+            self._hooks = HookSet()
+            self._hooks.around_calls(_modules_with_batch_norm(model), self._before_layer, self._after_layer)
+
+    def remove_hooks(self) -> None:
+        if self._hooks is not None:
+            self._hooks.remove()
+        self._hooks = None
+
+    def _before_layer(self, layer: nn.Module) -> None:
+        if _may_take_statistics(layer):
+            self._turn_on(layer)
+
+    def _after_layer(self, layer: nn.Module) -> None:
+        if _may_take_statistics(layer):
+            self._turn_off(layer)
+
+    @uncompiled
+    def _turn_on(self, layer: nn.Module | None) -> None:
+        self.hook_layers()  # the group may be newer than `prepare`
+        if layer is None or not any(isinstance(mode, _RankMode) for mode in active_modes()):
+            _RankMode(self, layer).__enter__()
+
+    @uncompiled
+    def _turn_off(self, layer: nn.Module | None) -> None:
+        for mode in active_modes()[-1:]:
+            if isinstance(mode, _RankMode) and mode.layer_id == id(layer):
+                mode.__exit__(None, None, None)
+
+    # The exchange
+
+    def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> tuple[Tensor, int]:
+        """See `BatchPart`."""
+        link, count = self._connect(values.device), values_per_channel(values)
+        if link is None:
+            return moments(values), count
+        hold_during_recomputation(mode, stack)
+        self._calls += 1
+        where = running_layer(stack, self._path_of) + ("" if torch.is_grad_enabled() else " under no_grad")
+        arrival = _Arrival(where, self._calls, count)
+        counts = _meet(link.channel, arrival)
+        # Each rank fills its own row, so that the sum is a gather whose backward is the same sum.
+        rows = (0, 0, 0, 0, link.channel.rank, link.channel.size - link.channel.rank - 1)
+        parts = _SumOverRanks.apply(nn.functional.pad(moments(values)[None], rows), link, arrival)
+        return combined(parts, counts), sum(counts)
+
+    def _path_of(self, module: nn.Module) -> str | None:
+        if module not in self._paths and (model := self._model()) is not None:
+            self._paths.update((each, path) for path, each in model.named_modules())
+        return self._paths.get(module)
+
+
+class _RankMode(BatchNormMode):
+    """Remembers which layer's hook turned it on, so that only that layer's hook turns it off."""
+
+    def __init__(self, part: RankBatchNorm, layer: nn.Module | None) -> None:
+        super().__init__(part)
+        self.layer_id = id(layer)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    """An all-reduce whose backward is itself. The ranks have to have met at `arrival` just before."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, link: RankLink, arrival: _Arrival) -> Tensor:
+        ctx.link, ctx.arrival = link, arrival
+        total = own.clone(memory_format=torch.contiguous_format)
+        if debug.is_on:
+            collectives.log("all-reduce", arrival.where, total, link.group)
+        dist.all_reduce(total, group=link.group)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        arrival = ctx.arrival._replace(where=f"the backward of {ctx.arrival.where}")
+        _meet(ctx.link.channel, arrival)
+        return _SumOverRanks.apply(gradient, ctx.link, arrival), None, None
+
+
+def _meet(channel: Channel, own: _Arrival) -> list[int]:
+    """Each rank's count of values. Raises unless all ranks are at the same call of the same layer."""
+    arrivals = channel.all_gather(own, "the count of values", own.where)
+    for rank, other in zip(channel.ranks, arrivals, strict=True):
+        if not isinstance(other, _Arrival) or other[:2] != own[:2]:
+            place = getattr(other, "where", "another collective")
+            raise RuntimeError(
+                f"ddpfix: rank {channel.ranks[channel.rank]} is at {own.where}, but rank {rank} is at "
+                f"{'another call of it' if place == own.where else place}. {_REMEDY}"
+            )
+    return [each.values for each in arrivals]
+
+
+def _may_take_statistics(layer: nn.Module) -> bool:
+    """torch.compile traces this, so that a frozen layer does not break its graph."""
+    return (layer.training or getattr(layer, "running_mean", None) is None) and not hasattr(layer, IS_REPLICA)
+
+
+def _modules_with_batch_norm(model: nn.Module) -> Iterator[nn.Module]:
+    kinds = set(filter(_mentions_batch_norm, set(map(type, model.modules()))))
+    return (each for each in model.modules() if each is not model and type(each) in kinds)
+
+
+def _mentions_batch_norm(kind: type) -> bool:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    functions = map(inspect.unwrap, filter(inspect.isfunction, members))
+    return any("batch_norm" in names_in(each.__code__) for each in functions if inspect.isfunction(each))
