@@ -156,18 +156,33 @@ def test_an_array_that_forward_only_reads_is_no_obstacle():
     )
 
 
-def test_a_counter_on_a_class_counts_each_call_once():
+def _advance(net):
+    type(net).calls += 1
+
+
+CLASS_WRITES = {
+    "counter": _advance,
+    "by name": lambda net: setattr(net.__class__, "calls", net.calls + 1),
+    "new attribute": lambda net: setattr(type(net), "extra", getattr(net, "extra", 0) + 1),
+    "list": lambda net: type(net).seen.append(torch.ones(1)),
+}
+
+
+@pytest.mark.parametrize("name", CLASS_WRITES)
+def test_a_write_to_a_class_is_made_once_for_each_call(name):
+    write = CLASS_WRITES[name]
+
     def build():
         class Model(Net):
-            calls = 0
+            calls, seen = 0, []
 
             def forward(self, x):
-                Model.calls += 1
+                write(self)
                 return super().forward(x)
 
         return Model()
 
     def loss(model, index):
-        return plain_loss(model, index), model.calls
+        return plain_loss(model, index), model.calls, getattr(model, "extra", 0), len(model.seen)
 
     assert_same(train(build, loss, ddpfix.prepare), train(build, loss))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..inspection.bytecode import decoded
 from ..inspection.edges import contents_of
-from ..inspection.graph import ModelGraph, class_of
+from ..inspection.graph import ModelGraph
 from ..inspection.kinds import Kind, is_library_class, is_users, kind_of
 from ..inspection.ownership import is_users_module
 from ..inspection.reach import Reached, variables_of
@@ -21,7 +21,7 @@ from ..torch_private.modules import children_of
 from ..utils.random_state import digest, saved_state
 from ..utils.trees import attributes_of, is_plain_entry
 from .plan import CopyPlan, LocatedModel, changed_names
-from .writes import Write
+from .writes import ABSENT, Write
 
 _MAX_COPIED_BYTES = 2**28
 
@@ -48,9 +48,7 @@ class SharedState:
         arrays = [(graph.label(index), graph.objects[index]) for index in graph.used_holders(Kind.ARRAY)]
         self._arrays = [_ArrayCopy.of(name, array) for name, array in arrays if array.flags.writeable]
 
-        code = [reached for reached in graph.code if is_users(reached.function)]
-        changed = set(changed_names(graph))
-        named = [each for reached in code for each in _named_by(reached, changed)]
+        named = list(_behind_namespaces(graph))
         callbacks = (each for each in arguments if kind_of(each) in (Kind.FUNCTION, Kind.METHOD))
         named += [_Named("what a callback holds", held) for each in callbacks for held in _held_by(each)]
         places = {(id(each.holder), each.attribute): each for each in named}
@@ -93,24 +91,36 @@ def _checksum(array: Any) -> int:
     return zlib.crc32(array.tobytes()) if array.flags.writeable else 0
 
 
-def _named_by(reached: Reached, changed: set[str]) -> Iterator[_Named]:
-    """What the function reaches through a class or a Python module, whose references cannot be redirected."""
-    code, known = decoded(reached.function.__code__), variables_of(reached)
-    stored = {each.stored_attribute for each in code.statements if each.stored_attribute}
-    spaces = [each for each in known.values() if _is_users_namespace(each)]
-    spaces += [] if reached.instance is None else [class_of(reached.instance)]
-    for load in code.loads:
+def _behind_namespaces(graph: ModelGraph) -> Iterator[_Named]:
+    """What forward may write in a class or a Python module, whose references cannot be redirected."""
+    code = [reached for reached in graph.code if is_users(reached.function)]
+    statements = [each for reached in code for each in decoded(reached.function.__code__).statements]
+    stored = {each.stored_attribute for each in statements if each.stored_attribute}
+    stored.update(text for each in statements if "setattr" in each.names for text in each.strings)
+    changed = set(changed_names(graph))
+    # Any function may get at the class of a module or a helper, through `type()`.
+    classes = (held for node, held in zip(graph.nodes, graph.objects, strict=True) if node.kind is Kind.CLASS)
+    spaces = [base for kind in classes for base in kind.__mro__ if _is_users_namespace(base)]
+    spaces += [space for reached in code for space in _namespaces_named_by(reached)]
+    for space in {id(space): space for space in spaces}.values():
+        label = getattr(space, "__name__", type(space).__name__)
+        yield from (_Named(f"{label}.{name}", space, name) for name in stored)
+        for name, value in list(vars(space).items()):
+            if name in changed or (name in graph.names and kind_of(value) is Kind.GENERATOR):
+                yield _Named(f"{label}.{name}", value)
+
+
+def _namespaces_named_by(reached: Reached) -> Iterator[Any]:
+    """The user's classes and Python modules that it names, and the objects that it reaches through them."""
+    known = variables_of(reached)
+    for load in decoded(reached.function.__code__).loads:
         value, is_behind_namespace = known.get(load.chain[0]), False
-        for depth, name in enumerate(load.chain[1:], 2):
-            is_behind_namespace |= _is_users_namespace(value)
+        for name in (*load.chain[1:], ""):
+            is_object = kind_of(value) is Kind.OBJECT and hasattr(value, "__dict__")
+            if _is_users_namespace(value) or (is_behind_namespace and is_object):
+                is_behind_namespace = True
+                yield value
             value = _attribute(value, name)
-            if is_behind_namespace and (name in changed or kind_of(value) is Kind.GENERATOR):
-                yield _Named(".".join(load.chain[:depth]), value)
-            if is_behind_namespace and (_is_users_namespace(value) or kind_of(value) is Kind.OBJECT):
-                spaces.append(value)
-    for space in spaces:
-        for name in stored & getattr(space, "__dict__", {}).keys():
-            yield _Named(f"{getattr(space, '__name__', type(space).__name__)}.{name}", space, name)
 
 
 def _attribute(value: Any, name: str) -> Any:
@@ -152,12 +162,12 @@ def _saved(named: _Named) -> Restore | None:
 
 
 def _saved_attribute(space: Any, name: str) -> Restore:
-    before = vars(space)[name]
+    before = vars(space).get(name, ABSENT)
 
     def restore() -> bool:
-        is_written = vars(space).get(name) is not before
+        is_written = vars(space).get(name, ABSENT) is not before
         if is_written:
-            setattr(space, name, before)
+            delattr(space, name) if before is ABSENT else setattr(space, name, before)
         return is_written
 
     return restore
