@@ -21,6 +21,9 @@ _native_apply = vars(torch._C._FunctionBase)["apply"]
 def _apply(cls: type, *args: Any, **kwargs: Any) -> Any:
     result = _native_apply.__get__(None, cls)(*args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
+    if machine.thread.operation is not None:  # a custom operator, whose handler has yet to tag its results
+        gpu, others = machine.thread.operation
+        tag(outputs, gpu, except_aliases_of=others)
     with DisableTorchFunction():
         nodes = (output.grad_fn for output in outputs if isinstance(output, Tensor))
         node: Any = next((node for node in nodes if getattr(node, "_forward_cls", None) is cls), None)
