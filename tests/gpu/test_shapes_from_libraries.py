@@ -6,12 +6,14 @@ import os
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import get_device_states, set_device_states
 
 import ddpfix
 
 from ..conftest import gpus
 from ..oracle import assert_same_weights, differing_weights, fit, plain_sgd, weights_of
 from ..ranks import run_ranks
+from .parity import assert_same, model_of, split_right, train, whole_with_warning
 from .work import gpus_at_work
 
 
@@ -135,3 +137,117 @@ def test_worker_process_without_a_group_gets_no_false_findings():
     with gpus(2):  # skips here, where there is no way to have two
         visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
     assert run_ranks(work, ranks=1, env=no_launcher | visible) == [()]
+
+
+class FreezesItsWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        output = self.second(self.first(x))
+        self.second.weight.detach_()
+        return output + self.second(x)
+
+
+def test_weight_that_forward_detaches_in_place_stays_frozen(two_gpus):
+    plain = FreezesItsWeight().cuda()
+    model = ddpfix.prepare(copy.deepcopy(plain))
+    with gpus_at_work() as working:
+        assert_same_weights(trained(model), trained(plain))
+    assert not model.second.weight.requires_grad
+    assert {0, 1} <= working()
+
+
+class DrawsAgainInBackward(torch.autograd.Function):
+    """As a reversible layer does: it saves the generator's state, and keeps no activations."""
+
+    @staticmethod
+    def forward(context, layer, x):
+        layer.devices, layer.states = get_device_states(x)
+        context.layer, context.x = layer, x
+        return layer.noisy(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        layer, x = context.layer, context.x.detach().requires_grad_()
+        with torch.enable_grad(), torch.random.fork_rng(layer.devices):
+            set_device_states(layer.devices, layer.states, device_type="cuda")
+            output = layer.noisy(x)
+        return None, *torch.autograd.grad(output, x, gradient)
+
+
+class Reversible(nn.Module):
+    def __init__(self, noise):
+        super().__init__()
+        self.first = nn.Linear(4, 4)
+        self.noise, self.devices, self.states = noise, None, None
+
+    def noisy(self, x):
+        return x * (1 + self.noise * torch.randn(4, device=x.device))
+
+    def forward(self, x):
+        return DrawsAgainInBackward.apply(self, self.first(x))
+
+
+def test_layer_that_saves_its_generators_state_is_split(two_gpus):
+    assert_splits_rightly(lambda: Reversible(noise=0))
+
+
+def test_layer_that_saves_its_generators_state_draws_the_same_noise_in_backward(two_gpus):
+    model = ddpfix.prepare(Reversible(noise=1).cuda())
+    with gpus_at_work() as working:
+        output = model(batch(0))
+    output.sum().backward()
+    noise = output / model.first(batch(0))
+    torch.testing.assert_close(model.first.bias.grad, noise.sum(0))
+    assert {0, 1} <= working()
+
+
+def test_layer_that_forward_converts_to_its_own_dtype_is_split(two_gpus):
+    split_right(model_of(lambda net, x: net.second(net.first.to(torch.float32)(x))))
+
+
+def test_detector_that_samples_each_images_anchors_is_split_without_a_warning(two_gpus):
+    def forward(net, x):
+        return torch.stack([scores[torch.randperm(8, device=x.device)[:3]] for scores in net.first(x)])
+
+    run = train(model_of(forward), wrap=ddpfix.prepare)
+    assert (run.warnings, run.gpus) == ([], {0, 1})
+
+
+def test_samples_that_a_permutation_pairs_run_whole(two_gpus):
+    whole_with_warning(model_of(lambda net, x: net.first(x + x[torch.randperm(len(x), device=x.device)])))
+
+
+def test_padding_that_first_differs_between_the_chunks_in_a_later_batch_is_noticed(two_gpus):
+    def forward(net, images):
+        width = max(image.shape[2] for image in images)
+        padded = torch.stack([functional.pad(image, (0, width - image.shape[2])) for image in images])
+        return net.first(padded.prod(1).mT).tanh().mean(1)
+
+    def loss(model, index):
+        widths = (4, 4, 4, 4 + 4 * index)
+        return (
+            model([torch.linspace(0, 1, 24 * width).view(3, 8, -1).cuda() for width in widths])
+            .square()
+            .mean()
+        )
+
+    run = train(model_of(forward), loss, ddpfix.prepare)
+    assert_same(run, train(model_of(forward), loss))
+    assert run.gpus == {0, 1} and "runs-whole" in run.findings
+
+
+def test_custom_operator_with_a_backward_in_python_is_split(two_gpus):
+    """torchvision registers `roi_align` in this way."""
+
+    @torch.library.custom_op("ddpfix_tests::scale", mutates_args=())
+    def scale(x: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        return x * factors
+
+    scale.register_autograd(
+        lambda ctx, gradient: (gradient * ctx.saved_tensors[0], None),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+    )
+    split_right(model_of(lambda net, x: net.second(scale(net.first(x), x))))

@@ -46,6 +46,7 @@ _SEEDING = [
     *((module, name) for module in (torch, torch.random) for name in ("manual_seed", "seed")),
     *((torch.cuda, name) for name in ("manual_seed", "manual_seed_all")),
 ]
+_SAVING = [(module, "get_rng_state") for module in (torch, torch.random, torch.cuda)]
 
 
 class Site(NamedTuple):
@@ -124,6 +125,7 @@ class ReplicaDraws(TorchFunctionMode):
         self.own_copies: dict[int, Any] = {}
         self.sizes: dict[Site, list[Hashable]] = defaultdict(list)  # in a trial: of each draw
         self.live_draws: list[Site] = []  # in a trial: those that were not held still, in order
+        self.saved_states: list[torch.Tensor] = []  # in a trial: the generator states that forward asked for
         self._held = {path: self._copy_for(Site(path)) for path in call.held if path in call.generators}
         self.substitutes = {id(call.held[path]): copy for path, copy in self._held.items()}
 
@@ -140,7 +142,7 @@ class ReplicaDraws(TorchFunctionMode):
         before = {path: random_state.digest(copy) for path, copy in self._held.items() if is_trial}
         try:
             with (
-                intercepting(functions + _SEEDING * is_trial, self._draw_on_host),
+                intercepting(functions + (_SEEDING + _SAVING) * is_trial, self._draw_on_host),
                 self if uses_torch else contextlib.nullcontext(),
             ):
                 yield
@@ -185,6 +187,10 @@ class ReplicaDraws(TorchFunctionMode):
     ) -> Any:
         if (module, name) in _SEEDING:
             raise NotForReplicas("forward seeds torch's generators, so the replicas would race")
+        if (module, name) in _SAVING:
+            state = original(module, name)(*args, **kwargs)
+            self.saved_states += [] if is_in_checkpoint(CallStack()) else [state]
+            return state
         site = Site(module.__name__, calling_line())
         result = getattr(self._copy_for(site), name)(*args, **kwargs)
         sizes = [each if type(each) is int else _size_of(each) for each in (*args, *kwargs.values())]
@@ -193,7 +199,9 @@ class ReplicaDraws(TorchFunctionMode):
 
     def _site(self, device: torch.device) -> Site:
         # A checkpoint draws again in backward, from the device's own generator and not from our copy.
-        if self._call.plan is None and is_in_checkpoint(CallStack()):
+        # So does a reversible layer, which saves the generator's state and then runs without a graph.
+        may_draw_again = bool(self.saved_states) and not torch.is_grad_enabled()
+        if self._call.plan is None and (may_draw_again or is_in_checkpoint(CallStack())):
             if device.type != self._device.type:
                 raise NotForReplicas("forward draws on the CPU inside a checkpoint")
             return _IN_CHECKPOINT

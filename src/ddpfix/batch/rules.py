@@ -29,7 +29,7 @@ UNCHECKED_SPLIT = Rule(
     what="A call is split, though no trial has shown that this gives the one-device result.",
     why="The whole batch does not fit on one GPU, the model draws noise that a trial cannot hold still, "
     "or split= insists.",
-    example="partner = x[torch.randperm(len(x), device=x.device)]",
+    example="actions = torch.multinomial(probabilities, 1)",
     remedy='If the samples are independent, pass skip=("unchecked-split",). If not, pass strategy="none".',
     patched=False,
 )

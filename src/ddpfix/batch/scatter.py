@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Hashable, Iterator, Mapping
 from enum import Enum
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -103,7 +103,8 @@ class Scatter:
         self.constants: list[Hashable] = []  # they may choose a branch, or be new on every call
         layout = tuple((root.path, self._decide(root, ())) for root in self._roots)
         breaks_pairs = self.batch_size % 2 == 0 and any(size % 2 for size in self.sizes)
-        self.structure = (layout, reading, count, len(set(self.sizes)) == 1, 1 in self.sizes, breaks_pairs)
+        chunking = (count, len(set(self.sizes)) == 1, 1 in self.sizes, breaks_pairs, self._pads_differently())
+        self.structure = (layout, reading, *chunking)
         self._should_move = input_filter([each.value for each in self._seen.values() if each.parts is None])
 
     @property
@@ -199,6 +200,15 @@ class Scatter:
             return type(value).__qualname__, *(structure for structure, _ in groupby(structures))
         self.constants += _constants_in(value)
         return part.dim, type(value).__qualname__, value is True
+
+    def _pads_differently(self) -> bool:
+        """Whether the chunks of a list of images or sequences differ in their largest shape.
+
+        Forward may pad to that shape, and a trial in which all chunks shared it says nothing of the effect.
+        """
+        items = iter(self._samples.value if self._samples else ())
+        chunks = ([getattr(item, "shape", ()) for item in islice(items, size)] for size in self.sizes)
+        return len({tuple(map(max, zip(*shapes, strict=False))) for shapes in chunks}) > 1
 
     def _has_one_item_to_a_sample(self, part: _Part) -> bool:
         value = part.value

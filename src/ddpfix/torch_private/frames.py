@@ -17,7 +17,13 @@ def is_in_compiled_call(stack: CallStack) -> bool:
 
 
 def is_in_checkpoint(stack: CallStack) -> bool:
-    return bool(stack.in_modules(_CHECKPOINT))
+    # Libraries call `get_device_states` by itself.
+    return any(frame.code.co_name != "get_device_states" for frame in stack.in_modules(_CHECKPOINT))
+
+
+def is_converting_module(stack: CallStack) -> bool:
+    """Whether `Module.to`, `float` or the like is running."""
+    return any(frame.code is nn.Module._apply.__code__ for frame in stack)
 
 
 def called_module(frame: Frame) -> nn.Module | None:

@@ -57,8 +57,10 @@ class LearningGatherer(Gatherer):
         overrides: Mapping[str, int | str],
         whole: ChunkResult,
         tolerance: float,
+        generator_states: Sequence[torch.Tensor] = (),
     ) -> None:
         super().__init__(chunks, sizes, overrides)
+        self._generator_states = generator_states  # those that the whole batch's forward saved
         self.whole, self.rules = whole, GatherRules(tolerance, read_zero=_read_zero(chunks))
         self.rules.may_be_chance = bool(whole.trace and whole.trace.read_zero)
         self._with_graph: dict[str, torch.Tensor] = {}
@@ -108,6 +110,9 @@ class LearningGatherer(Gatherer):
         return self.whole.traced(whole)
 
     def leaf(self, parts: LeafValues, path: str, whole: Any, reduction: str | None) -> Any:
+        if any(whole is state for state in self._generator_states):  # each GPU has its own
+            self.rules.leaves[path] = (ops.first,)
+            return ops.first(parts)
         results = {}
         known = self.rules.leaves.get(path) if path.endswith(ANY_KEY) else None
         implied = [OP_OF_REDUCTION[reduction]] if reduction in OP_OF_REDUCTION else []

@@ -16,6 +16,7 @@ from ...inspection.edges import contents_of
 from ...inspection.ownership import is_users_file
 from ...reporting import calling_line
 from ...stack import CallStack
+from ...torch_private.frames import is_converting_module
 from ...utils.trees import ATOMS
 from ..closeness import TOLERANCES
 from ..draws import DROPOUTS, ReplicaDraws
@@ -26,7 +27,8 @@ from .layers import LayerOutputs
 _RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
 _NOISE = frozenset(
     """
-    bernoulli bernoulli_ exponential_ normal normal_ rand rand_like randint randn randn_like uniform_
+    bernoulli bernoulli_ exponential_ normal normal_ rand rand_like randint randn randn_like randperm
+    uniform_
     """.split()
 )
 _NOISY = (
@@ -60,6 +62,7 @@ class DeterministicMode(TorchFunctionMode):
         self.statistics: list[Any] = []  # the variance and the mean of each batch norm
         self.changes_gradients = False  # forward hooks a tensor, or computes with one that it has detached
         self.reads_values = False  # the model's own code turns a tensor into a Python number
+        self.freezes_weights = False  # which on a replica would freeze only its copy
         self.layers = LayerOutputs()
 
     @contextlib.contextmanager
@@ -80,7 +83,9 @@ class DeterministicMode(TorchFunctionMode):
         self._refuse_what_replicas_cannot_do(name, args, kwargs)
         if name in _NOISY and self._runs_backward:
             hold_during_recomputation(self, CallStack())
+        was_trained = bool(args) and id(args[0]) in self.weights and args[0].requires_grad
         result = self._call(func, name, args, kwargs)
+        self.freezes_weights |= was_trained and not args[0].requires_grad
         self._record(name, operands_of(args, kwargs), result)
         return result
 
@@ -89,7 +94,7 @@ class DeterministicMode(TorchFunctionMode):
             raise NotForReplicas("forward calls backward()")
         if name == "retain_grad" or (name == "register_hook" and keeps_what_it_sees(args[1])):
             raise NotForReplicas("forward asks for the gradient of one of its own tensors")
-        if name == "grad" and args and id(args[0]) in self.weights:
+        if name == "grad" and args and id(args[0]) in self.weights and not is_converting_module(CallStack()):
             raise NotForReplicas("forward reads a weight's .grad, which only the model itself has")
         if kwargs.get("scale_grad_by_freq"):
             raise NotForReplicas("an embedding scales its gradient by counts over the batch")
@@ -154,6 +159,8 @@ class DeterministicMode(TorchFunctionMode):
         options = {key: value for key, value in kwargs.items() if key in ("dtype", "device", "requires_grad")}
         if name.endswith("_"):
             return (args[0] if args else kwargs["tensor"].detach()).fill_(level)
+        if name == "randperm":  # it moves every item, so that pairing the samples by it shows as a mismatch
+            return torch.arange(args[0] if args else kwargs["n"], **options).roll(1)
         if name == "randint":
             *bounds, size = (*args, kwargs["size"]) if "size" in kwargs else args
             low, high = [kwargs.get("low", 0), *bounds, *([kwargs["high"]] if "high" in kwargs else [])][-2:]

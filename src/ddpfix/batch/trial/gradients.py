@@ -9,7 +9,6 @@ import torch
 from ...utils.trees import tensors_in
 from ..closeness import are_close
 from ..gather.learned import GatherRules, RuleGatherer
-from ..gather.ops import CannotGather
 from ..scatter import Scatter
 from .runner import TrialRun, TrialRunner
 
@@ -41,7 +40,7 @@ def compare_gradients(
         runs = [_run(runner, scatter, index) for index in range(len(scatter.sizes))]
         gatherer = RuleGatherer([run.chunk for run in runs], scatter.sizes, overrides, rules)
         _backward(gatherer.gather([run.chunk.result for run in runs], "output"), whole)
-    except (CannotGather, RuntimeError) as error:
+    except Exception as error:  # the model's own backward may raise anything
         return Inconclusive(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
     finally:
         runner.restore()

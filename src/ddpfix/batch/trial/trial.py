@@ -97,6 +97,8 @@ class _Trial:
             return RunWhole("forward seeds every GPU's generator, so the replicas would race")
         if hazards.writes_shared_memory(whole.chunk):
             return RunWhole("forward writes memory that two of its tensors share", is_provisional=True)
+        if whole.mode.freezes_weights:
+            return RunWhole("forward freezes a weight", is_provisional=True)
         if hazards.changes_hooks(whole.chunk):
             return RunWhole("forward removes a hook", is_provisional=True)
         return None
@@ -137,7 +139,9 @@ class _Trial:
     def _learn(self, scatter: Scatter, runs: list[TrialRun], draws: DrawPlan) -> Verified:
         """Raises `CannotGather` if no rule gives the whole batch's results and writes."""
         whole, chunks = self._whole, [run.chunk for run in runs]
-        learner = LearningGatherer(chunks, scatter.sizes, self._overrides, whole.chunk, self._tolerance)
+        learner = LearningGatherer(
+            chunks, scatter.sizes, self._overrides, whole.chunk, self._tolerance, whole.draws.saved_states
+        )
         with torch.no_grad():
             learner.gather([chunk.result for chunk in chunks], "output", whole.chunk.result)
             writes = gather_writes(learner, whole.chunk) if self._patcher.keeps_writes else []
