@@ -51,6 +51,7 @@ bench: $(VENV)/.dev
 sweep: $(VENV)/.dev
 	$(BIN)/python -m sweeps.transformers_models
 	$(BIN)/python -m sweeps.libraries
+	$(BIN)/python -m sweeps.vision_and_graphs
 
 matrix: $(VENV)/.torch
 	$(BIN)/pip install --quiet tox

@@ -1,11 +1,13 @@
-"""The four ways to train on two simulated GPUs, each in processes of its own."""
+"""The ways to train on simulated GPUs, each in processes of its own."""
 
+import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -21,7 +23,11 @@ LIMIT = 120  # seconds, after which a run has hung
 
 @dataclass(frozen=True)
 class Column:
+    """One way to train. `--columns` knows it by its name, and the kept results by its title."""
+
+    name: str
     title: str
+    gpus: int
     ranks: int
     wrap: Callable[[nn.Module], nn.Module]
 
@@ -31,15 +37,19 @@ class Column:
 
 
 COLUMNS = (
-    Column("ddpfix, one process", 1, ddpfix.prepare),
-    Column("ddpfix, two ranks", 2, ddpfix.prepare),
-    Column("stock DataParallel", 1, nn.DataParallel),
-    Column("stock DDP", 2, nn.parallel.DistributedDataParallel),
+    Column("2-gpus", "ddpfix, 2 GPUs", 2, 1, ddpfix.prepare),
+    Column("3-gpus", "ddpfix, 3 GPUs", 3, 1, ddpfix.prepare),
+    Column("4-gpus", "ddpfix, 4 GPUs", 4, 1, ddpfix.prepare),
+    Column("2-ranks", "ddpfix, two ranks", 2, 2, ddpfix.prepare),
+    Column("stock-dp", "stock DataParallel", 2, 1, nn.DataParallel),
+    Column("stock-ddp", "stock DDP", 2, 2, nn.parallel.DistributedDataParallel),
 )
 
 
 @dataclass(frozen=True)
 class Trained:
+    """What one rank ended with."""
+
     run: Run
     findings: tuple[ddpfix.Finding, ...]
 
@@ -53,10 +63,23 @@ def train_on_one_gpu(recipe: Recipe, ranks: int) -> Run | Failure:
     """The reference for a model that draws noise, since a GPU's numbers are not the CPU's."""
 
     def run(_: int) -> Run:
-        with ddpfix.simulate(gpus=1):
+        with _simulated(1):
             return train(recipe, "cuda", range(ranks))
 
     return in_processes(run, 1, LIMIT)[0]
+
+
+@contextlib.contextmanager
+def _simulated(gpus: int) -> Iterator[None]:
+    """Every CUDA build of torch has cuDNN, so code that asks must get that answer under a CPU build too."""
+    # `cudnn.flags` then reads and sets a limit that a CPU build lacks.
+    limit = {"_cuda_get_cudnn_benchmark_limit": lambda: 10, "_cuda_set_cudnn_benchmark_limit": lambda _: None}
+    with (
+        ddpfix.simulate(gpus=gpus),
+        mock.patch.object(torch.backends.cudnn.m, "is_available", lambda: True),
+        mock.patch.multiple(torch._C, create=True, **limit),
+    ):
+        yield
 
 
 def _train_rank(column: Column, recipe: Recipe, rank: int, folder: str) -> Trained:
@@ -68,7 +91,7 @@ def _train_rank(column: Column, recipe: Recipe, rank: int, folder: str) -> Train
         wrapped.append(column.wrap(model))
         return wrapped[0]
 
-    with ddpfix.simulate(gpus=2):
+    with _simulated(column.gpus):
         torch.cuda.set_device(rank)
         run = train(recipe, "cuda", [rank], wrap)
         return Trained(run, ddpfix.report(wrapped[0]).findings if column.is_ours else ())

@@ -1,4 +1,4 @@
-"""The command line that both sweeps share."""
+"""The command line that the sweeps share."""
 
 import argparse
 import fnmatch
@@ -23,9 +23,12 @@ from .results import Result
 from .subject import Subject
 
 _SUBJECT_LIMIT = 2 * LIMIT * len(COLUMNS)
+_USUAL = [each for each in COLUMNS if each.gpus < 4]
 _CHOICES = {
-    "all": COLUMNS,
-    "ddpfix": [each for each in COLUMNS if each.is_ours],
+    **{each.name: [each] for each in COLUMNS},
+    "all": _USUAL,
+    "ddpfix": [each for each in _USUAL if each.is_ours],
+    "one-process": [each for each in _USUAL if each.is_ours and each.ranks == 1],
     "stock": [each for each in COLUMNS if not each.is_ours],
     "none": [],
 }
@@ -36,7 +39,7 @@ def main(title: str, subjects: Sequence[Subject]) -> int:
     parser.add_argument("names", nargs="*", help="names, kinds or shell patterns (default: all)")
     parser.add_argument("--list", action="store_true", help="print the names and stop")
     parser.add_argument("--fresh", action="store_true", help="rerun those that passed before, too")
-    parser.add_argument("--columns", choices=_CHOICES, default="all", help="none: try one device only")
+    parser.add_argument("--columns", type=_columns, default="all", help=f"some of {','.join(_CHOICES)}")
     parser.add_argument("--jobs", type=int, default=1, help="how many models to train at once")
     parser.add_argument("--details", action="store_true", help="print findings and tracebacks")
     parser.add_argument("--results", type=Path, default=CACHE / f"{title}.jsonl", help="the file to keep")
@@ -48,17 +51,23 @@ def main(title: str, subjects: Sequence[Subject]) -> int:
         print("\n".join(f"{each.name}  ({each.kind})" for each in chosen))
         return 0
     _warm_up()
-    columns = _CHOICES[options.columns]
+    columns = options.columns
     titles = [each.title for each in columns]
     known = {} if options.fresh else results.load(options.results)
     due = [each for each in chosen if not (each.name in known and known[each.name].settles(titles))]
     _judge_all(due, columns, options.results, options.jobs)
     known = results.load(options.results)
-    found = [known[each.name] for each in chosen]
+    found = [known[each.name].in_columns(titles) for each in chosen]
     if options.details:
         print(*map(summary.details, found), sep="\n")
     print(f"\n{summary.summary(found, titles)}")
     return int(any(each.has_failed for each in found) or all(each.excluded for each in found))
+
+
+def _columns(names: str) -> list[Column]:
+    if unknown := set(names.split(",")) - _CHOICES.keys():
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(_CHOICES)}")
+    return [each for each in COLUMNS if any(each in _CHOICES[name] for name in names.split(","))]
 
 
 def _matches(subject: Subject, pattern: str) -> bool:

@@ -66,8 +66,7 @@ class Jury:
         if wrong and self._is_right_with_a_gpus_noise(ranks):
             wrong = []
         if not wrong:
-            busy = {device for each in ranks for device in each.run.work}
-            if len(busy) == 1 or any(each.name == "runs-whole" for each in warnings):
+            if 0 < _busy_gpus(ranks) < column.gpus or any(each.name == "runs-whole" for each in warnings):
                 return Cell(results.WHOLE, reason or "no warning", details)
             return Cell(results.WARNED if warnings else results.RIGHT, reason, details)
         if column.ranks == 1 and (excuse := self._excuse(column, ranks[0])):
@@ -94,9 +93,11 @@ class Jury:
         if self._has_batch_norm:
             recipe = replace(recipe, freezes_batch_norm=True)
             recipe = replace(recipe, rate=learning_rate(*built(recipe)))
-            reference, (trained,) = train(recipe, "cpu", [0]), train_column(column, recipe)
-            if isinstance(trained, Failure):
+            reference, (frozen,) = train(recipe, "cpu", [0]), train_column(column, recipe)
+            # A second experiment that ran whole would say nothing about the split.
+            if isinstance(frozen, Failure) or _busy_gpus([frozen]) < _busy_gpus([trained]):
                 return ""
+            trained = frozen
             causes.append("batch statistics")
             if not self._wrong([trained], reference):
                 return causes[0]
@@ -106,6 +107,11 @@ class Jury:
         if is_near and differing(other, expected, self._start):
             return " and ".join([*causes, "noise"])
         return ""
+
+
+def _busy_gpus(ranks: Sequence[Trained]) -> int:
+    """`count_work` leaves out trials, which use every GPU whatever they decide."""
+    return len({device for each in ranks for device in each.run.work})
 
 
 def _place(finding: ddpfix.Finding) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 RIGHT = "right"
@@ -41,9 +41,12 @@ class Result:
         ours = (cell.verdict for cell in self.cells.values() if cell.is_ours)
         return bool(self.diagnosis_error) or any(verdict in FAILURES for verdict in ours)
 
+    def in_columns(self, titles: Sequence[str]) -> "Result":
+        return replace(self, cells={title: self.cells[title] for title in titles if title in self.cells})
+
     def settles(self, titles: Sequence[str]) -> bool:
         """Whether a run of these columns may use this result."""
-        return not self.excluded and not self.has_failed and set(titles) <= set(self.cells)
+        return not self.excluded and not self.in_columns(titles).has_failed and set(titles) <= set(self.cells)
 
 
 def load(file: Path) -> dict[str, Result]:

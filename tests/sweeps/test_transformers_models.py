@@ -9,7 +9,7 @@ import pytest
 from ddpfix.simulator import why_unavailable
 from sweeps import results
 
-# What default DDP makes of each. ddpfix must get all of them right, on both GPUs.
+# What default DDP makes of each. ddpfix must get all of them right, on every GPU.
 SAMPLE = {"gpt2": results.RIGHT, "mixtral": results.RIGHT, "vit": results.RIGHT, "xlnet": results.ERROR}
 
 
@@ -28,7 +28,7 @@ def found(tmp_path_factory):
 @pytest.mark.parametrize("name", SAMPLE)
 def test_architecture(found, name):
     cells = found[name].cells
-    assert cells["ddpfix, one process"].verdict == results.RIGHT
+    assert cells["ddpfix, 2 GPUs"].verdict == cells["ddpfix, 3 GPUs"].verdict == results.RIGHT
     assert cells["ddpfix, two ranks"].verdict in (results.RIGHT, results.WARNED)
     assert cells["stock DDP"].verdict == SAMPLE[name]
 
