@@ -1,6 +1,7 @@
 """Every kind of finding, and every name that `skip=` takes."""
 
 from .batch import rules as batch_rules
+from .batch_norm import rules as batch_norm_rules
 from .grad_sync import rules as grad_sync_rules
 from .integrations import INTEGRATIONS
 from .patches import PATCHES
@@ -11,6 +12,7 @@ RULES: tuple[Rule, ...] = (
     *(patch.rule for patch in PATCHES),
     *batch_rules.RULES,
     *grad_sync_rules.RULES,
+    *batch_norm_rules.RULES,
     *(rule for integration in INTEGRATIONS for rule in integration.rules),
     LEFT_AS_IT_IS,
 )
@@ -18,5 +20,6 @@ SKIPPABLE = (
     *(patch.rule.name for patch in PATCHES),
     *batch_rules.SAFEGUARDS,
     *grad_sync_rules.SAFEGUARDS,
+    batch_norm_rules.SMALL_BATCH_NORM.name,
     *(rule.name for integration in INTEGRATIONS for rule in integration.rules),
 )

@@ -47,7 +47,7 @@ class Functional(nn.Module):
 
 
 def helper(x):
-    return torch.batch_norm(x, None, None, None, None, True, 0.1, 1e-5, False)
+    return F.batch_norm(x, None, None, training=True)
 
 
 def squares(model, x):

@@ -46,9 +46,14 @@ def deep():
     return nn.Sequential(*layers)
 
 
+def operator(self, h):
+    return torch.batch_norm(h, None, None, None, None, True, 0.1, 1e-5, False)
+
+
 ON_RANKS = {
     **SHAPES,
     **CHECKPOINTS,
+    "operator": Shape(lambda: around(nn.Identity(), operator)),
     "children": Shape(lambda: around(norm_1d()), through_children),
     "functional child": Shape(lambda: around(Functional()), through_children),
     "no_sync": Shape(lambda: around(norm_1d()), accumulated),
@@ -177,6 +182,25 @@ def test_ranks_at_different_layers_get_an_error_that_names_one(mistake):
     first, second = launch(train, group=30)
     assert "batch norm `left`" in first.error and "rank 1" in first.error
     assert second.error
+
+
+def test_a_layer_in_torchscript_is_named():
+    def train(rank):
+        synced(around(torch.jit.script(norm_1d())))
+
+    for outcome in succeeded(launch(train)):
+        (warning,) = [text for text in outcome.warnings if text.startswith("ddpfix")]
+        assert "unsynced-batch-norm  norm" in warning
+
+
+def test_torch_func_gets_an_error():
+    def train(rank):
+        model = synced(around(norm_1d(track_running_stats=False)))
+        squares(model, batch(rank, 3)).backward()
+        torch.func.grad(lambda x: model.norm(x).sum())(batch(0, 3))
+
+    for outcome in launch(train):
+        assert "under torch.func" in outcome.error
 
 
 def test_one_value_in_the_whole_batch_raises_as_on_one_device():

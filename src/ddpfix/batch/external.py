@@ -1,12 +1,13 @@
 """After a call of someone else's DataParallel: keeps what the replicas wrote, and checks the split."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from ..options import Options
 from ..patches.patcher import Patcher
 from ..replicas.plan import LocatedModel
 from ..reporting import Reporter
@@ -38,9 +39,10 @@ class FinishedChunk(NamedTuple):
 class ExternalSplits:
     """What ddpfix has learned about one model's calls under a wrapper that it does not control."""
 
-    def __init__(self, reporter: Reporter, patcher: Patcher, skip: Collection[str]) -> None:
+    def __init__(self, reporter: Reporter, patcher: Patcher, options: Options) -> None:
         self.reporter, self.patcher, self.planner = reporter, patcher, Planner(patcher)
-        self.may_try = TRIAL_SPLIT not in skip
+        self.may_try = TRIAL_SPLIT not in options.skip
+        self.syncs_batch_norm = options.sync_batch_norm
         self.written_tensors: set[str] = set()  # the paths of the tensors that forward writes in place
         self.needs_trace = False  # forward writes a scalar, which has to be gathered at its reductions
 
@@ -96,7 +98,14 @@ class _FinishedCall:
             return Unverified(Basis.UNTRIED)
         devices = [home] * len(sizes)
         plan = run_trial(
-            self._splits.patcher, self._located, "__call__", devices, scatter, {}, may_reread=False
+            self._splits.patcher,
+            self._located,
+            "__call__",
+            devices,
+            scatter,
+            {},
+            may_reread=False,
+            syncs_batch_norm=self._splits.syncs_batch_norm,
         )
         # It is too late to run this call whole.
         return plan if isinstance(plan, Verified) else replace(plan, is_provisional=False)

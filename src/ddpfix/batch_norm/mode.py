@@ -57,9 +57,8 @@ class BatchNormMode(TorchFunctionMode):
 
 def running_layer(stack: CallStack, path_of: Callable[[nn.Module], str | None]) -> str:
     """Names the batch norm that is running, in the same words on every rank or replica."""
-    for module in filter(lambda module: module is not None, map(called_module, stack)):
-        assert module is not None
-        if (path := path_of(module)) is not None:
+    for module in map(called_module, stack):
+        if module is not None and (path := path_of(module)) is not None:
             name = f"`{path}`" if path else "the model"
             return f"batch norm {name}" if isinstance(module, STATISTICS_LAYER) else f"a batch norm in {name}"
     return "a batch norm in the model"

@@ -17,13 +17,14 @@ from ..comm import collectives
 from ..comm.channel import Channel
 from ..device_guard.recomputation import hold_during_recomputation
 from ..inspection.bytecode import names_in
-from ..reporting import debug
+from ..reporting import Reporter, debug
 from ..stack import CallStack
 from ..torch_private.modules import IS_REPLICA, active_modes
 from ..utils.compiling import uncompiled
 from ..utils.hooks import HookSet
 from .functional import combined, moments, values_per_channel
 from .mode import BatchNormMode, running_layer
+from .rules import UNSYNCED_BATCH_NORM
 
 _REMEDY = (
     "With sync_batch_norm=True, every rank has to call the same batch norm layers in the same order, and "
@@ -53,9 +54,11 @@ class RankBatchNorm:
     The mode is on throughout each call of the model. Hooks turn it on for a layer that runs outside one.
     """
 
-    def __init__(self, model: nn.Module, connect: Callable[[torch.device], RankLink | None]) -> None:
+    def __init__(
+        self, model: nn.Module, reporter: Reporter, connect: Callable[[torch.device], RankLink | None]
+    ) -> None:
         """`connect` is called before each exchange, and returns None once there are no other ranks."""
-        self._model, self._connect = weakref.ref(model), connect
+        self._model, self._reporter, self._connect = weakref.ref(model), reporter, connect
         self._hooks: HookSet | None = None
         self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._calls = 0
@@ -71,6 +74,10 @@ class RankBatchNorm:
 
     def hook_layers(self) -> None:
         if self._hooks is None and (model := self._model()) is not None:
+            if (path := _scripted_layer(model)) is not None:
+                problem = f"The layer is in TorchScript. {UNSYNCED_BATCH_NORM.why}"
+                action = "each rank normalises its own batch there."
+                self._reporter.add(UNSYNCED_BATCH_NORM.finding(path, problem=problem, action=action))
             self._hooks = HookSet()
             self._hooks.around_calls(_modules_with_batch_norm(model), self._before_layer, self._after_layer)
 
@@ -165,6 +172,15 @@ def _meet(channel: Channel, own: _Arrival) -> list[int]:
 def _may_take_statistics(layer: nn.Module) -> bool:
     """torch.compile traces this, so that a frozen layer does not break its graph."""
     return (layer.training or getattr(layer, "running_mean", None) is None) and not hasattr(layer, IS_REPLICA)
+
+
+def _scripted_layer(model: nn.Module) -> str | None:
+    """The path of a batch norm that trains and that no mode can see."""
+    for path, module in model.named_modules():
+        is_scripted = isinstance(module, torch.jit.ScriptModule)
+        if is_scripted and module.training and "BatchNorm" in getattr(module, "original_name", ""):
+            return path
+    return None
 
 
 def _modules_with_batch_norm(model: nn.Module) -> Iterator[nn.Module]:

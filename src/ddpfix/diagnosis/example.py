@@ -146,7 +146,15 @@ def _try_splitting(
         reporter.note("The example has fewer than two samples, so splitting it was not tried.")
         return
     with EmulatedPlacement(model, lambda *_: True) if home.type == "cpu" else contextlib.nullcontext():
-        plan = run_trial(patcher, patcher.locate(model), "forward", [home, home], scatter, options.gather)
+        plan = run_trial(
+            patcher,
+            patcher.locate(model),
+            "forward",
+            [home, home],
+            scatter,
+            options.gather,
+            syncs_batch_norm=options.sync_batch_norm,
+        )
     if isinstance(plan, RunWhole) and plan.is_provisional:
         reporter.note("The example's call changes the model, so its first trial split says little.")
     else:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..batch_norm.ranks import RankBatchNorm
+from ..batch_norm.small_batches import SmallBatchWatcher
 from ..integrations import INTEGRATIONS
 from ..options import Options
 from ..patches.patcher import Patcher
@@ -63,6 +64,7 @@ class EngineContext:
         self.observers = [found for each in INTEGRATIONS if (found := each.observer(reporter, options.skip))]
         self.unsupported: Unsupported | None = None  # written by the session alone
         self.batch_norm: RankBatchNorm | None = None  # set by the DDP engine, under `sync_batch_norm=True`
+        self.small_batches = SmallBatchWatcher(reporter, options.skip)
 
     @contextlib.contextmanager
     def observing(self, call: Call) -> Iterator[None]:

@@ -31,6 +31,7 @@ from ..batch.rules import TRIAL_SPLIT, UNCOMPILED_REPLICAS
 from ..batch.scatter import Arguments, Reading, Scatter
 from ..batch.signature import CallSignature, signature_of
 from ..batch.trial.trial import run_trial
+from ..batch_norm.replicas import ReplicaBarrier, statistics_undone_on_error
 from ..replicas.building import keep_unused_gradients_none, replicas_of
 from ..replicas.replica import Attached, making_replicas
 from ..reporting import Layout
@@ -194,7 +195,13 @@ class _SplitCall:
             raise _BecameUnsupported
         with self._eager():
             return run_trial(
-                self._patcher, self.located, call.method, call.devices, self._scatter, self._options.gather
+                self._patcher,
+                self.located,
+                call.method,
+                call.devices,
+                self._scatter,
+                self._options.gather,
+                syncs_batch_norm=self._options.sync_batch_norm,
             )
 
     def adopt(self, plan: SplitPlan) -> SplitPlan:
@@ -217,11 +224,13 @@ class _SplitCall:
         devices = call.devices[: len(scatter.sizes)]
         call_draws = CallDraws(devices[0], {**self.located.generators(), **scatter.generators()}, plan.draws)
         draws = [ReplicaDraws(call_draws, index, device) for index, device in enumerate(devices)]
-        chunks = self._run_replicas(plan, devices, draws, recorder)
-        self._check_errors(chunks, must_raise=is_last_try and isinstance(plan, Unverified))
-        if recorder is not None:
-            recorder.finish()
-        result, writes = self._gather(chunks, plan)
+        is_synced = self._options.sync_batch_norm
+        with statistics_undone_on_error(call.model) if is_synced else contextlib.nullcontext():
+            chunks = self._run_replicas(plan, devices, draws, recorder)
+            self._check_errors(chunks, must_raise=is_last_try and isinstance(plan, Unverified))
+            if recorder is not None:
+                recorder.finish()
+            result, writes = self._gather(chunks, plan)
         self._planner.apply(writes, call.model)
         call_draws.advance(draws)
         self.written_tensors = written_tensors(writes)
@@ -244,6 +253,7 @@ class _SplitCall:
             for position in verified.inputs_given_gradients:
                 inputs[position].requires_grad_()
         jobs = []
+        barrier = ReplicaBarrier(len(devices)) if self._options.sync_batch_norm else None
         try:
             with making_replicas():
                 roots = replicas_of(call.model, devices)
@@ -256,8 +266,10 @@ class _SplitCall:
                     forward = functools.partial(recorder.run, forward) if recorder else forward
                     trace = None if verified and not verified.needs_trace else ReductionTrace()
                     modes = [draws[index].active()] if plan.draws.sources() else []
+                    modes = [barrier.synced(index, root), *modes] if barrier else modes
                     job = functools.partial(run_chunk, patcher, replica, forward, trace, modes)
-                    jobs.append(functools.partial(job, may_suspend_modes=bool(verified) and not recorder))
+                    job = functools.partial(job, may_suspend_modes=bool(verified) and not recorder)
+                    jobs.append(functools.partial(barrier.run, index, job) if barrier else job)
         except (RuntimeError, AssertionError, IndexError) as error:  # torch cannot replicate this model
             return [ChunkResult(devices[0], error=error)]
         with self._eager(), distinct_gpu_noise(devices):

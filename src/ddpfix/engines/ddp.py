@@ -66,7 +66,7 @@ class DDPEngine(Engine):
         self._layout: Layout | None = None  # kept, since the report outlives the group
         self._is_copy = self._has_had_ranks = False
         if self._options.sync_batch_norm:
-            context.batch_norm = RankBatchNorm(model, _weakly(self._link_for_batch_norm))
+            context.batch_norm = RankBatchNorm(model, self._reporter, _weakly(self._link_for_batch_norm))
 
     # One step
 

@@ -5,6 +5,7 @@
 3. The last replica to finish writes to the model what they all wrote, and checks the split.
 """
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -18,6 +19,8 @@ from ..batch.chunk import CallerModes, ChunkResult, run_chunk
 from ..batch.external import ExternalSplits, FinishedChunk
 from ..batch.gather.reductions import ReductionTrace
 from ..batch.scatter import Arguments
+from ..batch_norm.mode import BatchNormMode
+from ..batch_norm.replicas import ReplicaBarrier, UnreachablePart
 from ..replicas.building import keep_unused_gradients_none
 from ..replicas.plan import LocatedModel
 from ..replicas.replica import ALL_PATHS, Attached
@@ -44,6 +47,16 @@ class ReplicaGroup:
         self.has_started = False
         self._finished: dict[int, FinishedChunk] = {}
         self._lock = threading.Lock()
+        self._barrier: ReplicaBarrier | None = None
+        self._calling_thread = threading.get_ident()
+
+    def barrier(self) -> ReplicaBarrier | None:
+        """In a replica's thread. None unless every replica is sure to run now, in a thread of its own."""
+        if not self.is_called_once or threading.get_ident() == self._calling_thread:
+            return None
+        with self._lock:
+            self._barrier = self._barrier or ReplicaBarrier(self.size)
+            return self._barrier
 
     def finish(self, index: int, finished: FinishedChunk) -> list[FinishedChunk]:
         """The last replica to finish gets what they all did. The others get an empty list."""
@@ -65,7 +78,7 @@ class ExternalDataParallelEngine(Engine):
 
     def __init__(self, context: EngineContext) -> None:
         self._context = context
-        self._splits = ExternalSplits(context.reporter, context.patcher, context.options.skip)
+        self._splits = ExternalSplits(context.reporter, context.patcher, context.options)
         self._newest_group: Callable[[], ReplicaGroup | None] = lambda: None
         self._calls = self._gpu_count = 0
 
@@ -93,13 +106,23 @@ class ExternalDataParallelEngine(Engine):
     def run(self, call: Call) -> Any:
         group, index = vars(call.model).pop(REPLICA_INDEX)
         group.has_started = True
-        chunk = self._run_replica(call, group, index)
+        with self._batch_norm(call, group, index):
+            chunk = self._run_replica(call, group, index)
+            if chunk.error is not None:
+                raise chunk.error
         finished = group.finish(index, FinishedChunk(chunk, Arguments.of(call.model, call.args, call.kwargs)))
-        if finished and all(each.chunk.error is None for each in finished):
+        if finished:
             group.modes.run(functools.partial(self._splits.after_forward, group.located, finished, group.dim))
-        if chunk.error is not None:
-            raise chunk.error
         return map_tensors(chunk.keeping_replica_alive, chunk.result) if chunk.keep_alive else chunk.result
+
+    def _batch_norm(
+        self, call: Call, group: ReplicaGroup, index: int
+    ) -> contextlib.AbstractContextManager[Any]:
+        if not self._context.options.sync_batch_norm or group.size == 1:
+            return contextlib.nullcontext()
+        if (barrier := group.barrier()) is None:
+            return BatchNormMode(UnreachablePart(self._context.reporter))
+        return barrier.synced(index, call.model)
 
     def _run_replica(self, call: Call, group: ReplicaGroup, index: int) -> ChunkResult:
         patcher, is_observed = self._context.patcher, group.call_number <= _OBSERVED_CALLS

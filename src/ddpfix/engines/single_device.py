@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..device_guard.guard import DeviceGuard
@@ -33,12 +34,23 @@ class SingleDeviceEngine(Engine):
     def run(self, call: Call) -> Any:
         if call.outer is not None:  # the outer call's guard is still on
             return call.run_plain()
-        if self._is_rank and self._context.batch_norm is not None:
-            return self._context.batch_norm.run(functools.partial(self._run_observed, call))
+        if not self._is_rank:
+            return self._run_guarded(call)
+        context = self._context
+        if context.batch_norm is not None:
+            return context.batch_norm.run(functools.partial(self._run_observed, call))
+        if (
+            not call.is_compiled
+            and context.small_batches.calls_left
+            and call.model.training
+            and torch.is_grad_enabled()
+        ):
+            with context.small_batches.watching(call.model):
+                return self._run_observed(call)
         return self._run_observed(call)
 
     def _run_observed(self, call: Call) -> Any:
-        if not self._is_rank or call.is_compiled:
+        if call.is_compiled:
             return self._run_guarded(call)
         with self._context.observing(call):
             return self._run_guarded(call)

@@ -50,16 +50,23 @@ class DeterministicMode(TorchFunctionMode):
     It also records what the comparison needs, and raises `NotForReplicas` for what no replica can do.
     """
 
-    def __init__(self, draws: ReplicaDraws, whole: "DeterministicMode | None", runs_backward: bool) -> None:
+    def __init__(
+        self,
+        draws: ReplicaDraws,
+        whole: "DeterministicMode | None",
+        runs_backward: bool,
+        syncs_batch_norm: bool,
+    ) -> None:
         super().__init__()
         self._draws, self._runs_backward = draws, runs_backward
+        self._syncs_batch_norm = syncs_batch_norm
         self._statistics_of_whole: list[Any] = whole.statistics if whole else []
         self._is_in_forward = False
         self._detached = WeakIdKeyDictionary()  # the tensors that were computed from a detached activation
         self.weights: Mapping[int, int] = {}  # each weight's number, by the id of the replica's copy
         self.tolerance = 0.0
         self.noise_count = 0
-        self.statistics: list[Any] = []  # the variance and the mean of each batch norm
+        self.statistics: list[Any] = []  # the variance, the mean and the count of each batch norm
         self.changes_gradients = False  # forward hooks a tensor, or computes with one that it has detached
         self.reads_values = False  # the model's own code turns a tensor into a Python number
         self.freezes_weights = False  # which on a replica would freeze only its copy
@@ -147,8 +154,11 @@ class DeterministicMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def notes(self) -> Iterator[str]:
-        if self.statistics:
-            yield "Batch statistics rightly differ from one device's: each replica normalises its own chunk."
+        if self.statistics and not self._syncs_batch_norm:
+            yield (
+                "Batch statistics rightly differ from one device's: each replica normalises its own chunk. "
+                "sync_batch_norm=True gives it the whole batch's."
+            )
         if self.noise_count:
             yield "The trial held the model's own noise still, so its effect on the split is unchecked."
 
@@ -179,16 +189,23 @@ class DeterministicMode(TorchFunctionMode):
         """The whole batch's. With running ones, a deep network would give every sample the same result."""
         values = given["input"]
         if given.get("training"):
-            if values.numel() == values.shape[1]:
-                raise ValueError("Expected more than 1 value per channel when training")
+            own_count = values.numel() // values.shape[1]
             known = self._statistics_of_whole[len(self.statistics) :][:1]
             if not known or len(known[0][0]) != values.shape[1]:
-                known = [torch.var_mean(values.detach(), [0, *range(2, values.dim())], correction=0)]
+                others = [0, *range(2, values.dim())]
+                known = [(*torch.var_mean(values.detach(), others, correction=0), own_count)]
+            *moments, count = known[0]
+            if (count if self._syncs_batch_norm else own_count) == 1:
+                raise ValueError("Expected more than 1 value per channel when training")
             self.statistics += known
             like = next(
                 each for each in (given.get("running_mean"), given.get("weight"), values) if each is not None
             )
-            variance, mean = (each.to(values.device, like.dtype) for each in known[0])
+            variance, mean = (each.to(values.device, like.dtype) for each in moments)
+            if self._syncs_batch_norm and count:  # so that the trial sees which buffers forward writes
+                for name, value in (("running_mean", mean), ("running_var", variance * count / (count - 1))):
+                    if given.get(name) is not None:
+                        given[name].lerp_(value, given.get("momentum", 0.1))
             given.update(running_mean=mean, running_var=variance)
         return {**given, "training": False}
 

@@ -55,8 +55,10 @@ class TrialRunner:
         method: str,
         devices: Sequence[torch.device],
         scatter: Scatter,
+        syncs_batch_norm: bool,
     ) -> None:
         self._patcher, self._method, self._devices = patcher, method, devices
+        self._syncs_batch_norm = syncs_batch_norm
         self.model = located.model
         self.shared = SharedState(located, [value for _, value in scatter.arguments.named()])
         self._start = DeviceRandomState(devices)
@@ -76,7 +78,9 @@ class TrialRunner:
         """One chunk, or the whole batch for None."""
         device = device or self._devices[index or 0]
         draws = ReplicaDraws(self._draws, 0, device, is_reseeded=is_reseeded)
-        mode = DeterministicMode(draws, None if index is None else self._whole, keeps_activations)
+        mode = DeterministicMode(
+            draws, None if index is None else self._whole, keeps_activations, self._syncs_batch_norm
+        )
         if index is None and not is_reseeded:
             self._whole = mode
         if is_reseeded:

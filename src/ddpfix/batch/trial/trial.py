@@ -37,6 +37,7 @@ def run_trial(
     scatter: Scatter,
     gather: Mapping[str, int | str],
     *,
+    syncs_batch_norm: bool,
     may_reread: bool = True,
 ) -> SplitPlan:
     """It leaves the model, the arguments and the random state as they were.
@@ -46,7 +47,7 @@ def run_trial(
     if reason := hazards.before_running(located):
         return RunWhole(reason)
     with without_tf32():
-        runner = TrialRunner(patcher, located, method, devices, scatter)
+        runner = TrialRunner(patcher, located, method, devices, scatter, syncs_batch_norm)
         return _Trial(patcher, runner, devices, scatter, gather).decide(may_reread)
 
 
