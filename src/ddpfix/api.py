@@ -64,6 +64,7 @@ def prepare(
                 "ddpfix.prepare: this model is already prepared, with other arguments. "
                 "Call ddpfix.restore(model) first."
             )
+        session.set_original(None)
         return model
 
     session = Session(inner, options)

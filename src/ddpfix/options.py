@@ -28,7 +28,7 @@ class Options:
     skip: frozenset[str] = frozenset()
     strict: bool = False
     sync_batch_norm: bool = False
-    ddp_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    ddp_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 def check_module(model: object, function: str) -> None:

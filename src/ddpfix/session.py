@@ -82,6 +82,11 @@ class Session:
             if engine.is_multi_device():
                 break
 
+    def set_original(self, original: "Session | None") -> None:
+        """Of a deep copy. None once the script has called `prepare` on the copy itself."""
+        if self._ddp is not None:
+            self._ddp.set_original(None if original is None else original._ddp)
+
     def close(self) -> None:
         self._is_closed = True
         for engine in self._engines:
@@ -174,9 +179,11 @@ class Session:
         return getattr(self._ddp_interface, name)
 
     def recipe(self, *, is_copy: bool) -> Callable[[nn.Module], nn.Module]:
-        return functools.partial(_prepared_again, self.options, is_copy)
+        return functools.partial(_prepared_again, self.options, self if is_copy else None)
 
 
-def _prepared_again(options: Options, is_copy: bool, model: nn.Module) -> nn.Module:
-    Session(model, options).open(model, is_copy=is_copy)
+def _prepared_again(options: Options, original: Session | None, model: nn.Module) -> nn.Module:
+    session = Session(model, options)
+    session.open(model, is_copy=original is not None)
+    session.set_original(original)
     return model

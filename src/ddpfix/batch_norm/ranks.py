@@ -33,13 +33,6 @@ _REMEDY = (
 )
 
 
-class RankLink(NamedTuple):
-    """How one rank reaches the others."""
-
-    group: dist.ProcessGroup
-    channel: Channel
-
-
 class _Arrival(NamedTuple):
     """The host message before an all-reduce."""
 
@@ -55,7 +48,7 @@ class RankBatchNorm:
     """
 
     def __init__(
-        self, model: nn.Module, reporter: Reporter, connect: Callable[[torch.device], RankLink | None]
+        self, model: nn.Module, reporter: Reporter, connect: Callable[[torch.device], Channel | None]
     ) -> None:
         """`connect` is called before each exchange, and returns None once there are no other ranks."""
         self._model, self._reporter, self._connect = weakref.ref(model), reporter, connect
@@ -110,17 +103,17 @@ class RankBatchNorm:
 
     def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> tuple[Tensor, int]:
         """See `BatchPart`."""
-        link, count = self._connect(values.device), values_per_channel(values)
-        if link is None:
+        channel, count = self._connect(values.device), values_per_channel(values)
+        if channel is None:
             return moments(values), count
         hold_during_recomputation(mode, stack)
         self._calls += 1
         where = running_layer(stack, self._path_of) + ("" if torch.is_grad_enabled() else " under no_grad")
         arrival = _Arrival(where, self._calls, count)
-        counts = _meet(link.channel, arrival)
+        counts = _meet(channel, arrival)
         # Each rank fills its own row, so that the sum is a gather whose backward is the same sum.
-        rows = (0, 0, 0, 0, link.channel.rank, link.channel.size - link.channel.rank - 1)
-        parts = _SumOverRanks.apply(nn.functional.pad(moments(values)[None], rows), link, arrival)
+        rows = (0, 0, 0, 0, channel.rank, channel.size - channel.rank - 1)
+        parts = _SumOverRanks.apply(nn.functional.pad(moments(values)[None], rows), channel, arrival)
         return combined(parts, counts), sum(counts)
 
     def _path_of(self, module: nn.Module) -> str | None:
@@ -141,30 +134,29 @@ class _SumOverRanks(torch.autograd.Function):
     """An all-reduce whose backward is itself. The ranks have to have met at `arrival` just before."""
 
     @staticmethod
-    def forward(ctx: Any, own: Tensor, link: RankLink, arrival: _Arrival) -> Tensor:
-        ctx.link, ctx.arrival = link, arrival
+    def forward(ctx: Any, own: Tensor, channel: Channel, arrival: _Arrival) -> Tensor:
+        ctx.channel, ctx.arrival = channel, arrival
         total = own.clone(memory_format=torch.contiguous_format)
         if debug.is_on:
-            collectives.log("all-reduce", arrival.where, total, link.group)
-        dist.all_reduce(total, group=link.group)
+            collectives.log("all-reduce", arrival.where, total, channel.group)
+        dist.all_reduce(total, group=channel.group)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         arrival = ctx.arrival._replace(where=f"the backward of {ctx.arrival.where}")
-        _meet(ctx.link.channel, arrival)
-        return _SumOverRanks.apply(gradient, ctx.link, arrival), None, None
+        _meet(ctx.channel, arrival)
+        return _SumOverRanks.apply(gradient, ctx.channel, arrival), None, None
 
 
 def _meet(channel: Channel, own: _Arrival) -> list[int]:
     """Each rank's count of values. Raises unless all ranks are at the same call of the same layer."""
-    arrivals = channel.all_gather(own, "the count of values", own.where)
+    arrivals = channel.all_gather(own, "the count of values", own.where, point="batch norm", remedy=_REMEDY)
     for rank, other in zip(channel.ranks, arrivals, strict=True):
-        if not isinstance(other, _Arrival) or other[:2] != own[:2]:
-            place = getattr(other, "where", "another collective")
+        if other[:2] != own[:2]:
             raise RuntimeError(
                 f"ddpfix: rank {channel.ranks[channel.rank]} is at {own.where}, but rank {rank} is at "
-                f"{'another call of it' if place == own.where else place}. {_REMEDY}"
+                f"{'another call of it' if other.where == own.where else other.where}. {_REMEDY}"
             )
     return [each.values for each in arrivals]
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ..reporting import debug
+from .rendezvous import fresh_store
 
 _RENDEZVOUS_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -78,7 +79,11 @@ def default_group(device: torch.device | None) -> dist.ProcessGroup:
             backend = "gloo"
         if debug.is_on:
             debug.log(f"init_process_group({backend!r}): waiting for {number('WORLD_SIZE')} ranks")
-        dist.init_process_group(backend)
+        # With torch's own prefix, gloo and NCCL would read the addresses of an earlier group from the store.
+        store, rank, size = next(dist.rendezvous("env://"))
+        store = fresh_store(store, rank, size, dist.default_pg_timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+        atexit.unregister(_destroy_after_clean_run)
         atexit.register(_destroy_after_clean_run)
     assert dist.group.WORLD is not None
     return dist.group.WORLD

@@ -15,15 +15,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import JoinHook
 
-from ..batch_norm.ranks import RankBatchNorm, RankLink
+from ..batch_norm.ranks import RankBatchNorm
 from ..comm import launcher
+from ..comm.channel import Channel
 from ..grad_sync.keywords import REPLACED_SEARCH, SyncSettings
 from ..grad_sync.model_state import ModelConfig, ModelState
 from ..grad_sync.no_sync import may_sync
 from ..grad_sync.process_state import PROCESS
 from ..reporting import Layout, debug
 from ..stack import CallStack
-from ..torch_private.reducer import CommHook
+from ..torch_private.reducer import CommHook, on_destroy
 from ..unsupported import Unsupported, find_unsupported
 from ..utils.compiling import uncompiled
 from ..utils.devices import device_of
@@ -65,6 +66,7 @@ class DDPEngine(Engine):
         self._child_hooks, self._gradient_hooks = HookSet(), HookSet()
         self._layout: Layout | None = None  # kept, since the report outlives the group
         self._is_copy = self._has_had_ranks = False
+        self._original: ExternalDDPEngine | None = None  # of the model that this one is a deep copy of
         if self._options.sync_batch_norm:
             context.batch_norm = RankBatchNorm(model, self._reporter, _weakly(self._link_for_batch_norm))
 
@@ -127,9 +129,19 @@ class DDPEngine(Engine):
             return False
         if self._is_copy and not model.training and self._stage is _Stage.WAITING:
             return False  # most likely one rank's validation. A backward pass still starts the engine.
-        return any(parameter.requires_grad for parameter in model.parameters())
+        return any(parameter.requires_grad for parameter in model.parameters()) and not self._is_private()
 
-    def _link_for_batch_norm(self, device: torch.device) -> RankLink | None:
+    def _is_private(self) -> bool:
+        """As without ddpfix, a copy of what is inside the script's own wrapper belongs to its rank alone."""
+        if self._original is not None and not self._original.was_wrapped():
+            self._original = None
+        return self._original is not None
+
+    def set_original(self, original: "DDPEngine | None") -> None:
+        """The engine of the model that this one was copied from. None once the script prepares the copy."""
+        self._original = None if original is None else original._original or original.external
+
+    def _link_for_batch_norm(self, device: torch.device) -> Channel | None:
         if (wrapper := self.external.active_wrapper()) is not None:
             group = wrapper.group
         elif self.has_ranks() and not launcher.is_waiting_for_framework():
@@ -139,7 +151,7 @@ class DDPEngine(Engine):
         launcher.check_can_send_from(device, group)
         state = PROCESS.group_state(group)
         state.disable_overlap()
-        return RankLink(group, state.channel_on(device))
+        return state.channel_on(device)
 
     # Training that does not come through `run`. These hooks are removed when the engine starts.
 
@@ -157,6 +169,8 @@ class DDPEngine(Engine):
 
     def _on_first_gradient(self, parameter: torch.Tensor) -> None:
         """The script has used a weight with no module call at all, as in `x @ model.weight`."""
+        if self._is_private():
+            return
         self._gradient_hooks.remove()
         model = self._model()
         state = self._start(model, CallStack()) if model is not None and self.has_ranks() else None
@@ -174,9 +188,7 @@ class DDPEngine(Engine):
         self._is_copy = is_copy
         with contextlib.ExitStack() as undo:
             undo.callback(self.teardown)
-            on_gradient = uncompiled(_weakly(self._on_first_gradient))
-            for parameter in model.parameters():
-                self._gradient_hooks.on_gradient(parameter, on_gradient)
+            self._wait_for_gradients(model)
             if not is_copy:
                 PROCESS.prepared[self] = None
             if self.has_ranks():
@@ -191,6 +203,11 @@ class DDPEngine(Engine):
             elif self._options.strategy == "ddp":
                 self._reporter.note('strategy="ddp" found one rank at prepare. torchrun starts several.')
             undo.pop_all()
+
+    def _wait_for_gradients(self, model: nn.Module) -> None:
+        on_gradient = uncompiled(_weakly(self._on_first_gradient))
+        for parameter in model.parameters():
+            self._gradient_hooks.on_gradient(parameter, on_gradient)
 
     def _broadcast_at_prepare(self, model: nn.Module) -> None:
         """As DDP's constructor does, if there is a group already and it can send the weights."""
@@ -227,7 +244,7 @@ class DDPEngine(Engine):
                     self._register(model, group)
                 else:
                     engine.register_beside(group, device)
-            self._register(model, group)  # a copy is not among those
+            self._register(model, group).follow_ignored_names()  # a copy is not among those
         self._stage, self._layout = _Stage.STARTED, layout_of(model, group)
         self._child_hooks.remove()
         if debug.is_on:
@@ -239,6 +256,7 @@ class DDPEngine(Engine):
         stock = StockDDPEngine(model, self._context, reason)
         self._gradient_hooks.remove()
         self._exchange = stock
+        on_destroy(stock.ddp.process_group, _weakly(self._on_group_destroyed))
         self.external.ignore(stock.ddp)
         if self._settings.comm_hook is not None:
             stock.ddp.register_comm_hook(*self._settings.comm_hook)
@@ -257,7 +275,7 @@ class DDPEngine(Engine):
             return state
         self._gradient_hooks.remove()
         config = ModelConfig(
-            group,
+            weakref.ref(group),
             self._settings,
             self._reporter,
             self._options.skip,
@@ -265,6 +283,7 @@ class DDPEngine(Engine):
             on_unsupported=self._close_as_unsupported,
         )
         state = self._exchange = PROCESS.register(model, config)
+        on_destroy(group, _weakly(self._on_group_destroyed))
         if self._options.ddp_kwargs.get("find_unused_parameters"):
             self._reporter.note(REPLACED_SEARCH)
         return state
@@ -277,6 +296,13 @@ class DDPEngine(Engine):
         self._exchange = None
         if self._stage is _Stage.STARTED:
             self._stage = _Stage.WAITING
+
+    def _on_group_destroyed(self) -> None:
+        """Let go of the group, and wait for training again: the script may make another."""
+        exchange, model = self._exchange, self._model()
+        if exchange is not None and not exchange.is_alive() and model is not None:
+            self._stop()
+            self._wait_for_gradients(model)
 
     def _stop_for_wrapper(self) -> None:
         self._stop()
@@ -333,11 +359,11 @@ class DDPEngine(Engine):
         return JoinHook() if exchange is None else PROCESS.join_hook(exchange, model, **settings)
 
 
-def _weakly(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a hook on a child or a parameter. Those may outlive the model, and must not hold its engine."""
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a hook on a child, a parameter or a group, which may outlive the model and must not hold it."""
     reference = weakref.WeakMethod(method)
 
-    def call(argument: Any) -> Any:
-        return None if (alive := reference()) is None else alive(argument)
+    def call(*args: Any) -> Any:
+        return None if (alive := reference()) is None else alive(*args)
 
     return call

@@ -21,6 +21,7 @@ from ..torch_private import reducer as private
 from ..torch_private.frames import original_arguments
 from ..unsupported import Unsupported
 from ..utils.compiling import uncompiled
+from ..utils.instances import instances_of
 from ..utils.trees import tensors_in
 from .base import Call, Engine, EngineContext
 from .rank_group import layout_of
@@ -52,7 +53,7 @@ class ExternalDDPEngine(Engine):
         self.wrapper: WrapperState | None = None
         self._unrelated: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # around other models
         self._layout: Layout | None = None
-        self._is_closed = False
+        self._is_closed = self._was_wrapped = False
 
     def accepts(self, call: Call) -> bool:
         return call.is_batched and (self.calling_wrapper() is not None or self.active_wrapper() is not None)
@@ -97,6 +98,13 @@ class ExternalDDPEngine(Engine):
                 wrapper.enter_running_call(ddp, inputs, caller)
         return ddp is not None
 
+    def was_wrapped(self) -> bool:
+        """Also one that has not been called yet. To find that takes a search of all objects."""
+        if not self._was_wrapped:
+            wrappers = instances_of(DistributedDataParallel)
+            self._was_wrapped = any(_wraps(ddp, self._model()) for ddp in wrappers if hasattr(ddp, "module"))
+        return self._was_wrapped
+
     def ignore(self, ddp: DistributedDataParallel) -> None:
         self._unrelated.add(ddp)
 
@@ -105,6 +113,7 @@ class ExternalDDPEngine(Engine):
         if ddp in PROCESS.wrappers and PROCESS.wrappers[ddp] is self.wrapper:
             return PROCESS.wrappers[ddp]
         self._on_take_over()
+        self._was_wrapped = True
         self.release()
         wrapper = self.wrapper = PROCESS.wrappers.get(ddp) or self._new_wrapper_state(ddp)
         self._layout = layout_of(self._model() or ddp, ddp.process_group)
@@ -129,12 +138,13 @@ class ExternalDDPEngine(Engine):
             return wrapper
         model, ddp_ref = self._model, wrapper.ddp
         config = ModelConfig(
-            ddp.process_group,
+            weakref.ref(ddp.process_group),
             SyncSettings.from_wrapper(ddp),
             self._reporter,
             self._options.skip,
             may_sync=lambda: getattr(ddp_ref(), SYNC_FLAG, True) and may_sync(model),
             on_unsupported=self._on_unsupported,
+            is_wrapped=True,
         )
         wrapper.supervise(ddp, config)
         return wrapper
@@ -164,12 +174,19 @@ class WrapperState:
 
     def __init__(self, ddp: DistributedDataParallel, reporter: Reporter, placement: RankPlacement) -> None:
         self.ddp = weakref.ref(ddp)
-        self.group: dist.ProcessGroup = ddp.process_group
+        self._group = weakref.ref(ddp.process_group)
         self._reporter, self._placement = reporter, placement
         self._state: ModelState | None = None  # None while the wrapper's own reducer runs
         # Of the wrapper's running call:
         self._trains = False
         self._output_device: torch.device | None = None
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """Only while `is_active`."""
+        group = self._group()
+        assert group is not None
+        return group
 
     def supervise(self, ddp: DistributedDataParallel, config: ModelConfig) -> None:
         if ddp.device_ids:

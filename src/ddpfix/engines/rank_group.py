@@ -1,6 +1,6 @@
 """Which process group a prepared model uses: the one in the user's keywords, or the default one."""
 
-from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,15 +10,18 @@ from torch import nn
 from ..comm import launcher
 from ..grad_sync.keywords import chosen_group, is_group
 from ..reporting import Layout
+from ..torch_private.reducer import on_destroy
 from ..utils.devices import device_of
 
 
 class RankGroup:
     """Looks the group up each time, since a script may make or destroy it at any point."""
 
-    def __init__(self, ddp_kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, ddp_kwargs: dict[str, Any]) -> None:
         self._ddp_kwargs = ddp_kwargs
         self._was_used = False
+        if is_group(group := chosen_group(ddp_kwargs)):
+            on_destroy(group, partial(_forget_group, ddp_kwargs))
 
     def has_several_ranks(self) -> bool:
         """Also before the default group exists, if the launcher's variables say so."""
@@ -38,6 +41,12 @@ class RankGroup:
 
     def record_use(self) -> None:
         self._was_used = True
+
+
+def _forget_group(ddp_kwargs: dict[str, Any]) -> None:
+    """A model's keywords must not keep a destroyed group alive. What follows is one process's own work."""
+    ddp_kwargs.pop("device_mesh", None)
+    ddp_kwargs["process_group"] = dist.GroupMember.NON_GROUP_MEMBER
 
 
 def layout_of(model: nn.Module, group: dist.ProcessGroup | None) -> Layout:

@@ -85,6 +85,14 @@ class GroupState:
         self._by_id = {model_id: each for model_id, each in self._by_id.items() if each is not model}
         self.remove_join_hook(model)
 
+    def close(self) -> None:
+        """The script has destroyed the group. Its port and threads are freed once nothing refers to it."""
+        for model in self.models:
+            model.close()
+        if self._channel is not None:
+            self._channel.close()
+        del self.group
+
     def add_join_hook(self, model: ModelState, hook: ModelJoinHook) -> None:
         self._join_hooks[model] = hook
 
@@ -218,7 +226,8 @@ class GroupState:
         own = RankMessage(
             where, tuple(self._by_id), in_flight, stale, changed, has_new_model, has_joined, statuses
         )
-        return channel.all_gather(own, _describe(needed, has_joined) if debug.is_on else "", where)
+        what = _describe(needed, has_joined) if debug.is_on else ""
+        return channel.all_gather(own, what, where, point=RankMessage.__name__)
 
     def _reconcile(self, channel: Channel, messages: list[RankMessage], needed: Sequence[ModelState]) -> bool:
         """Bring all ranks to the same collectives and the same models. True if that took a handshake."""

@@ -107,7 +107,7 @@ def sync_module_states(model: "ModelState", specs: list[ModelSpec], channel: Cha
     unsynced = {name for spec in specs for name in spec.unsynced} if settings.broadcasts_weights else set()
     pairs = zip(params.names, params.parameters, strict=True)
     tensors: list[torch.Tensor] = [
-        each for name, each in pairs if name in unsynced and collectives.is_plain(each)
+        each for name, each in pairs if name in unsynced and collectives.can_broadcast(each)
     ]
     is_first = model.handshake.model_id is None and settings.broadcasts_weights
     if root is not None and settings.broadcasts_first_buffers and (is_first or unsynced):

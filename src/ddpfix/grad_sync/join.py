@@ -38,6 +38,9 @@ class ModelJoinHook(JoinHook):
         self._model, self._joinable, self._group = model, weakref.ref(joinable), group
         self._counts_joined_ranks = divide_by_initial_world_size
         self._last_step = model.step
+        self._own_gradients: dict[
+            torch.Tensor, torch.Tensor | None
+        ] = {}  # as they were when this rank joined
 
     @property
     def is_active(self) -> bool:
@@ -73,6 +76,11 @@ class ModelJoinHook(JoinHook):
         # This rank adds nothing, but it gets the average: a sharded optimizer steps on it.
         for model in self._group.models:
             for parameter in model.params.parameters:
+                if parameter not in self._own_gradients:
+                    gradient = parameter.grad
+                    if gradient is not None and model.config.settings.as_views:
+                        gradient = gradient.clone()  # the bucket is about to be filled again
+                    self._own_gradients[parameter] = gradient
                 parameter.grad = None
         with torch.no_grad():
             self._group.exchange([self._model], has_joined=True)
@@ -82,6 +90,10 @@ class ModelJoinHook(JoinHook):
         """When all ranks have joined: broadcast the model from one that trained to the end."""
         model, root = self._model, self._model.root()
         self._group.remove_join_hook(model)
+        # The script may zero gradients after each step only, and would add the last average to its next one.
+        while self._own_gradients:
+            parameter, gradient = self._own_gradients.popitem()
+            parameter.grad = gradient
         named = {}
         if root is not None and model.config.settings.broadcasts_buffers:
             named = buffers.named_buffers(root)
@@ -90,6 +102,6 @@ class ModelJoinHook(JoinHook):
         )
         source = [is_last for is_last, _ in answers].index(True)
         shared = [named[name] for name in buffers.in_common([specs for _, specs in answers])]
-        tensors = [*filter(collectives.is_plain, model.params.parameters), *shared]
+        tensors = [*filter(collectives.can_broadcast, model.params.parameters), *shared]
         what = f"{model.label()}, the final weights"
         collectives.broadcast(tensors, source, model.config.group, model.params.device, what)

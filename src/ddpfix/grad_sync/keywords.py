@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -72,7 +72,7 @@ def check_ddp_kwargs(kwargs: Mapping[str, Any]) -> None:
             raise ValueError(f"{name} must give sizes in MiB, such as 25, but it is {kwargs[name]!r}.")
 
 
-def is_group(value: object) -> bool:
+def is_group(value: object) -> TypeGuard[dist.ProcessGroup]:
     return isinstance(value, dist.ProcessGroup)
 
 

@@ -23,7 +23,7 @@ from .handshake import Handshake
 from .keywords import SyncSettings
 from .monitors import MonitorSet, Step
 from .no_sync import SyncDecision
-from .param_table import ParamTable
+from .param_table import ParamTable, ignored_names
 from .phase import Phase
 from .reduction import Reduction
 from .schedule import is_check_step
@@ -40,12 +40,22 @@ _IN_FORWARD = (Phase.FORWARD, Phase.FORWARD_RESUMED)
 class ModelConfig:
     """What the engine decides about one model's exchange."""
 
-    group: dist.ProcessGroup
+    # Weak, since a loss's graph or a wrapper may keep this state for longer than the script keeps its group.
+    group_reference: "weakref.ref[dist.ProcessGroup]"
     settings: SyncSettings
     reporter: Reporter
     skip: Collection[str]
     may_sync: Callable[[], bool]  # False inside `no_sync`
     on_unsupported: Callable[[Unsupported], None]  # a framework has sharded the model since `prepare`
+    # A wrapper's constructor has made the weights equal, so a call that may run on one rank need not.
+    is_wrapped: bool = False
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """Only until the model's state is closed."""
+        group = self.group_reference()
+        assert group is not None
+        return group
 
 
 @dataclass
@@ -75,7 +85,7 @@ class ModelState:
         self.params = ParamTable(root, process.owners)
         self.handshake = Handshake(self.params)
         on_ready = partial(process.on_parameter_gradient, self)
-        self.reduction = Reduction(config.group, config.settings, on_ready, self.label)
+        self.reduction = Reduction(lambda: config.group, config.settings, on_ready, self.label)
         self._buffers = Buffers()
         self._sync = SyncDecision(config.may_sync)
         self._lazy_layer_hooks = HookSet()
@@ -106,6 +116,12 @@ class ModelState:
         if root is None or self.phase is Phase.CLOSED or not torch.is_grad_enabled():
             return False
         return not private.is_in_backward() and any(each.requires_grad for each in root.parameters())
+
+    def may_run_on_one_rank(self, is_forward: bool) -> bool:
+        """Whether a call may be an evaluation that the other ranks skip, before the first handshake."""
+        if not self.config.is_wrapped or self.handshake.model_id is not None:
+            return False
+        return not (is_forward and getattr(self.root(), "training", False))
 
     def has_gradients_to_exchange(self) -> bool:
         """Whether passes under `no_sync` have left gradients, and `no_sync` has ended since."""
@@ -254,8 +270,16 @@ class ModelState:
             else:
                 self._replace_params(root)
 
+    def follow_ignored_names(self) -> None:
+        """The script may have told DDP or `replicate` to ignore some parameters since `prepare`."""
+        root = self.root()
+        if root is not None and ignored_names(root) != self.params.ignored:
+            self._replace_params(root)
+
     def close(self) -> None:
         """Remove every hook, and hold no tensor of the model's. Not a collective."""
+        if self.phase is Phase.CLOSED:
+            return
         self.phase = self._phase_after_backward = Phase.CLOSED
         self._process.unregister(self)
         self._release_parameters()

@@ -1,7 +1,7 @@
 """A model's parameters and buffers, in an order that all ranks share."""
 
 from collections.abc import Collection
-from itertools import takewhile
+from itertools import chain, takewhile
 from operator import attrgetter, is_
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ..torch_private.reducer import IGNORED_NAMES, registered_tensors
+from ..torch_private.reducer import IGNORED_NAMES, kept_apart_by_replicate, registered_tensors
 
 _dtype_of = attrgetter("dtype")
 
@@ -38,7 +38,7 @@ class ParamTable:
 
     def __init__(self, root: nn.Module, taken: Collection[int] = ()) -> None:
         """`taken`: a live view of the ids of the parameters that other prepared models exchange."""
-        ignored = ignored_names(root)
+        ignored = self.ignored = ignored_names(root)
         self._taken = taken
         self._left_to_others = [parameter for parameter in root.parameters() if id(parameter) in taken]
         named = {
@@ -50,6 +50,7 @@ class ParamTable:
         self.names = sorted(self.registration_order)
         self.parameters = [named[name] for name in self.names]
         self.specs = [TensorSpec.of(name, named[name]) for name in self.names]
+        self.sparse = [index for index, each in enumerate(self.parameters) if each.layout != torch.strided]
         self.device = self.parameters[0].device if self.parameters else torch.device("cpu")
         self.lazy = [parameter for parameter in named.values() if is_lazy(parameter)]
         slots, self.buffer_slots = registered_tensors(root)
@@ -97,8 +98,12 @@ def common_module(names: Collection[str]) -> str:
 
 
 def ignored_names(root: nn.Module) -> frozenset[str]:
-    """The parameters and buffers that the user told DDP to ignore."""
-    return frozenset(getattr(root, IGNORED_NAMES, ()))
+    """The parameters and buffers that the user told DDP or `replicate` to ignore."""
+    names = set(getattr(root, IGNORED_NAMES, ()))
+    if ids := set(map(id, kept_apart_by_replicate(root))):
+        named = chain(root.named_parameters(), root.named_buffers())
+        names.update(name for name, tensor in named if id(tensor) in ids)
+    return frozenset(names)
 
 
 def _is_weight(slot: torch.Tensor | None) -> bool:

@@ -65,7 +65,7 @@ class ProcessState:
         model.count_call()
         if not model.is_training_call():
             return False
-        self.sync_new_weights(model)
+        self.sync_new_weights(model, may_wait=not model.may_run_on_one_rank(is_forward))
         model.pre_forward(inputs, is_forward)
         return True
 
@@ -157,8 +157,11 @@ class ProcessState:
 
     # Other ways into a step
 
-    def sync_new_weights(self, model: ModelState) -> None:
-        """Before weights are used for training: make those that are new equal on all ranks."""
+    def sync_new_weights(self, model: ModelState, *, may_wait: bool = True) -> None:
+        """Before weights are used for training: make those that are new equal on all ranks.
+
+        Without `may_wait`, that is left to the end of backward.
+        """
         root = model.root()
         if root is not None and model.params.has_new_parameters(root):
             model.refresh()
@@ -169,7 +172,7 @@ class ProcessState:
         for hook in join_hooks:
             hook.pre_forward()
         # A rank that has joined answers only at the end of backward, so under `Join` the handshake waits.
-        if not join_hooks and (model.handshake.unsynced or model.handshake.model_id is None):
+        if may_wait and not join_hooks and (model.handshake.unsynced or model.handshake.model_id is None):
             self.run_handshake(model)
 
     def run_handshake(self, model: ModelState) -> None:
@@ -204,22 +207,28 @@ class ProcessState:
 
     # Which models there are
 
+    def group_state(self, group: dist.ProcessGroup) -> GroupState:
+        """Not a collective. The state lasts until the script destroys the group."""
+        if group not in self._groups:
+            self._close_destroyed_groups()
+            self._groups[group] = GroupState(group)
+            private.on_destroy(group, self._close_destroyed_groups)
+        return self._groups[group]
+
+    def _close_destroyed_groups(self) -> None:
+        for group in [group for group in self._groups if not launcher.is_alive(group)]:
+            if self._groups[group] in self._collectives_before:  # a backward pass raised
+                self._end_pass()
+            self._groups[group].close()
+            del self._groups[group]
+
     def register(self, root: nn.Module, config: ModelConfig) -> ModelState:
         """Not a collective: the other ranks learn of the model at its first handshake."""
-        for destroyed in [group for group in self._groups if not launcher.is_alive(group)]:
-            for model in self._groups[destroyed].models:
-                model.close()
-            del self._groups[destroyed]
         model = ModelState(root, config, self)
         self.group_state(config.group).add(model)
         if self._optimizer_hook is None:
             self._optimizer_hook = register_optimizer_step_post_hook(self._post_optimizer_step)
         return model
-
-    def group_state(self, group: dist.ProcessGroup) -> GroupState:
-        if group not in self._groups:
-            self._groups[group] = GroupState(group)
-        return self._groups[group]
 
     def unregister(self, model: ModelState) -> None:
         """Only `ModelState.close` calls this."""

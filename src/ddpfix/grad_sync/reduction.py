@@ -42,7 +42,7 @@ class Reduction:
 
     def __init__(
         self,
-        group: dist.ProcessGroup,
+        group: Callable[[], dist.ProcessGroup],
         settings: SyncSettings,
         on_ready: Callable[[], None],
         label: Callable[[], str],
@@ -59,10 +59,12 @@ class Reduction:
         self._predictor = ReadyPredictor()
         self._parameters: Sequence[torch.Tensor] = ()
         self._names: Sequence[str] = ()
+        self._sparse_parameters: Sequence[int] = ()
 
     def track(self, params: ParamTable) -> None:
         """Start over with these parameters."""
         self._parameters, self._names = params.parameters, params.names
+        self._sparse_parameters = params.sparse
         self._predictor = ReadyPredictor()
         self.ready.track(params.parameters)
         self._invalidate()
@@ -141,6 +143,8 @@ class Reduction:
                 for each in self._parameters
             ]
         )
+        for index in self._sparse_parameters:  # they fit in no bucket, whatever their gradient's layout is
+            kinds[index] = min(kinds[index], sparse)
         if self._buckets is not None and not self.is_stale:
             for index in self._buckets.consumed:
                 kinds[index] = GradKind.DENSE
@@ -157,7 +161,7 @@ class Reduction:
         parameters = self._parameters
         # These are taken out first, since the buckets are about to overwrite `.grad`.
         unbucketed = [_take_dense(parameters[index]) for index in routes.unbucketed]
-        sparse = [_take(parameters[index]) for index in routes.sparse]
+        sparse = [_take_coalesced(parameters[index]) for index in routes.sparse]
         if self._buckets is not None:
             self._buckets.finish(unwanted={*routes.unused, *routes.unbucketed, *routes.sparse})
         if unbucketed:
@@ -192,7 +196,7 @@ class Reduction:
 
     def _average_unbucketed(self, indices: list[int], gradients: list[torch.Tensor]) -> None:
         what = f"{self._label()}, {self._listed(indices)} outside the buckets" if debug.is_on else ""
-        collectives.average(gradients, self._group, what)
+        collectives.average(gradients, self._group(), what)
         for index, gradient in zip(indices, gradients, strict=True):
             parameter = self._parameters[index]
             # With views, the bucket took the part that was ready in time, and `gradient` is only the rest.
@@ -202,13 +206,12 @@ class Reduction:
     def _average_sparse(
         self, indices: list[int], gradients: list[torch.Tensor | None], channel: Channel
     ) -> None:
-        gradients = [None if gradient is None else gradient.coalesce() for gradient in gradients]
-        own_sizes = [collectives.sparse_size(gradient) for gradient in gradients]
+        own_sizes = [collectives.SparseSize.of(gradient) for gradient in gradients]
         sizes = channel.all_gather(own_sizes, "the sizes of sparse gradients", END_OF_BACKWARD)
         for position, (index, gradient) in enumerate(zip(indices, gradients, strict=True)):
             parameter, by_rank = self._parameters[index], [each[position] for each in sizes]
             what = f"{self._label()}, the sparse gradient of {self._names[index]}" if debug.is_on else ""
-            parameter.grad = collectives.average_sparse(parameter, gradient, by_rank, self._group, what)
+            parameter.grad = collectives.average_sparse(parameter, gradient, by_rank, self._group(), what)
 
     def _revise_buckets(self, routes: _Routes, channel: Channel, step: int) -> None:
         """Add the parameters that had no bucket. On check steps, drop those that are no longer used."""
@@ -225,7 +228,7 @@ class Reduction:
         """Lay out buckets in the order in which gradients become ready on the rank where they come latest."""
         hook = self._settings.comm_hook
         # A comm hook may keep state for each bucket, so its first layout has all that may ever need a place.
-        sparse = set(self._routes.sparse if self._routes else ())
+        sparse = {*self._sparse_parameters, *(self._routes.sparse if self._routes else ())}
         trainable = [index for index, each in enumerate(self._parameters) if hook and each.requires_grad]
         own = self.ready.log, [index for index in trainable if index not in sparse]
         latest: dict[int, float] = {}
@@ -238,7 +241,7 @@ class Reduction:
         self.drop_buckets()
         if wanted:
             order = sorted(wanted, key=lambda index: (position.get(index, _AFTER_ALL_OTHERS), -index))
-            self._buckets = make_buckets(self._parameters, order, self._group, self._settings, self._label)
+            self._buckets = make_buckets(self._parameters, order, self._group(), self._settings, self._label)
         if debug.is_on:
             self._log_layout()
         if hook and self._has_had_buckets:
@@ -265,6 +268,11 @@ def _fractions(order: Sequence[int]) -> dict[int, float]:
 def _take(parameter: torch.Tensor) -> torch.Tensor | None:
     gradient, parameter.grad = parameter.grad, None
     return None if gradient is None else gradient.detach()
+
+
+def _take_coalesced(parameter: torch.Tensor) -> torch.Tensor | None:
+    gradient = _take(parameter)
+    return gradient.coalesce() if gradient is not None and gradient.is_sparse else gradient
 
 
 def _take_dense(parameter: torch.Tensor) -> torch.Tensor:

@@ -189,7 +189,7 @@ class UsageTracker:
             return {
                 name: get_gradient_edge(parameter).node
                 for name, parameter in pairs
-                if parameter.requires_grad
+                if parameter.requires_grad and parameter.layout == torch.strided  # the others have no view
             }
 
     def _take_baseline(self) -> None:

@@ -54,22 +54,45 @@ def is_torch_or_stdlib(file: str) -> bool:
     )
 
 
-def stack() -> Iterator[FrameType]:
-    """This thread's frames, innermost first."""
-    frame: FrameType | None = sys._getframe(1)
+def stack(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    """A thread's frames, innermost first. By default, this thread's."""
+    frame: FrameType | None = innermost or sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
-def calling_line() -> Location | None:
+def calling_line(innermost: FrameType | None = None) -> Location | None:
     """The innermost line on this thread's stack that the user or a third party wrote."""
-    for frame in stack():
+    for frame in stack(innermost):
         code = frame.f_code
         # Somebody's dispatch mode only passes the operation on.
         if not is_torch_or_stdlib(code.co_filename) and code.co_name != "__torch_function__":
             return Location(code.co_filename, frame.f_lineno)
     return None
+
+
+def quoted(line: Location | None) -> str:
+    """A line for the middle of a sentence."""
+    if line is None:
+        return "an unknown line"
+    return f"{shortened(line.file)}:{line.line}" + (f" (`{line.source}`)" if line.source else "")
+
+
+def position_of_thread(thread: int) -> tuple[str, str | None]:
+    """Another thread's line, and the collective of torch's that it is in, if it is in one."""
+    innermost, collective = sys._current_frames().get(thread), None
+    if innermost is None:
+        return quoted(None), None
+    for frame in stack(innermost):
+        module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if module == "torch.distributed.distributed_c10d":
+            collective = f"torch.distributed.{name}"
+        elif module == "torch.nn.modules._functions":
+            collective = "that of SyncBatchNorm"
+        elif not is_torch_or_stdlib(frame.f_code.co_filename):
+            break
+    return quoted(calling_line(innermost)), collective
 
 
 def line_of(error: BaseException) -> Location | None:

@@ -3,7 +3,9 @@
 Each is looked up when it is used, so that on a torch without one, ddpfix still imports and runs stock DDP.
 """
 
-from collections.abc import Callable, Sequence
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from operator import attrgetter
@@ -46,6 +48,7 @@ REQUIRED_NAMES = (
 )
 # Without one of these, only a detail is lost.
 OPTIONAL_NAMES = (
+    "distributed.distributed_c10d._world.pg_group_ranks",
     "distributed.ProcessGroup._get_backend",
     "distributed.ProcessGroup._get_sequence_number_for_group",
     "nn.parallel.DistributedDataParallel._active_ddp_module",
@@ -158,8 +161,24 @@ def store_of(group: dist.ProcessGroup) -> "dist.Store":
     return _dist.distributed_c10d._get_process_group_store(group)
 
 
+class _RankTable(dict[int, int]):
+    """torch's table of one group's ranks. Unlike a plain dict, it can have a finalizer."""
+
+
+def on_destroy(group: dist.ProcessGroup, callback: Callable[[], None]) -> None:
+    """Call `callback` inside the `destroy_process_group` that ends this group. It must not hold the group.
+
+    torch has no hook for that, but it deletes its table of the group's ranks there.
+    """
+    tables = getattr(getattr(_dist.distributed_c10d, "_world", None), "pg_group_ranks", {})
+    if group in tables:
+        if not isinstance(tables[group], _RankTable):
+            tables[group] = _RankTable(tables[group])
+        weakref.finalize(tables[group], callback).atexit = False
+
+
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
-    """The timeout that the group was made with."""
+    """The group's present timeout."""
     for device in ("cuda", "cpu"):
         try:
             return group._get_backend(torch.device(device)).options._timeout
@@ -212,6 +231,22 @@ class Reducer:
     def all_reduce_zeros(self, buckets: slice) -> None:
         for bucket in self.native._get_zeros_like_grad_buckets()[buckets]:
             self.native._run_comm_hook(bucket).wait()
+
+
+def kept_apart_by_replicate(root: nn.Module) -> Iterator[torch.Tensor]:
+    """The parameters and buffers that torch's composable `replicate` leaves to each rank."""
+    state_class = getattr(sys.modules.get("torch.distributed._composable.replicate"), "_ReplicateState", None)
+    for module in root.modules() if state_class else ():
+        for hook in module._forward_pre_hooks.values():
+            state: Any = getattr(hook, "__self__", None)
+            if type(state) is not state_class:
+                continue
+            yield from module.buffers()
+            if state.has_initialized:
+                exchanged = set(map(id, state._param_list))
+                yield from (each for each in module.parameters() if id(each) not in exchanged)
+            else:
+                yield from (each for ignored in state._init_args[1] for each in ignored.parameters())
 
 
 def active_ddp() -> DistributedDataParallel | None:

@@ -1,6 +1,5 @@
 """Moves a call's inputs to a device, or a model together with the state of its optimizers."""
 
-import gc
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -8,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .instances import instances_of
 from .trees import map_tensors, tensors_in
 
 Inputs = TypeVar("Inputs")
@@ -42,16 +42,8 @@ def move_model(model: nn.Module, device: torch.device) -> None:
     with torch.inference_mode(False):
         nn.Module.to(model, device)
         if any(origin != device for origin in origins.values()):
-            for optimizer in _optimizers():
+            for optimizer in instances_of(Optimizer):
                 _move_state(optimizer, origins)
-
-
-def _optimizers() -> list[Optimizer]:
-    # Nothing leads from a parameter to its optimizer, but every instance refers to its class.
-    classes = [Optimizer]
-    for kind in classes:
-        classes += kind.__subclasses__()
-    return [found for found in gc.get_referrers(*classes) if issubclass(type(found), Optimizer)]
 
 
 def _move_state(optimizer: Optimizer, origins: dict[int, torch.device]) -> None:
