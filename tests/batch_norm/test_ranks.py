@@ -110,6 +110,17 @@ def test_wrappers_buckets_and_compilers(on_gpus):
             assert_same_state(state, trained(Shape(deep)))
 
 
+@pytest.mark.long
+def test_what_the_compiler_would_trace_past():
+    names = ["the model itself", "functional", "helper, reentrant", "helper, non-reentrant"]
+
+    def train(rank):
+        return [trained(ON_RANKS[name], WRAPS["compiled"], (5, 2), rank) for name in names]
+
+    for states in run_ranks(train, limit=300):
+        assert_same_state(states, [trained(ON_RANKS[name]) for name in names])
+
+
 def test_without_the_option_ranks_differ_from_one_device():
     state, _ = run_ranks(lambda rank: trained(SHAPES["1d"], ddpfix.prepare, (4, 3), rank))
     with pytest.raises(AssertionError):

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..stack import CallStack
 from ..torch_private.frames import called_module
-from ..torch_private.modules import STATISTICS_LAYER, is_transformed
+from ..torch_private.modules import STATISTICS_LAYER, break_graph, is_compiled_checkpoint, is_transformed
 from ..utils.compiling import uncompiled
 from .functional import NormArguments, normalised
 
@@ -36,6 +36,8 @@ class BatchNormMode(TorchFunctionMode):
         is_batch_norm = func is _FUNCTIONAL or func is _OPERATOR
         if is_batch_norm and (args[5] if len(args) > 5 else kwargs.get("training")):
             return self._batch_norm(func, args, kwargs)
+        if torch.compiler.is_compiling() and is_compiled_checkpoint(func):
+            break_graph()  # it would be traced with no mode on, so it has to run uncompiled
         return func(*args, **kwargs)
 
     @uncompiled

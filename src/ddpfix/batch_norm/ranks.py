@@ -177,7 +177,7 @@ def _scripted_layer(model: nn.Module) -> str | None:
 
 def _modules_with_batch_norm(model: nn.Module) -> Iterator[nn.Module]:
     kinds = set(filter(_mentions_batch_norm, set(map(type, model.modules()))))
-    return (each for each in model.modules() if each is not model and type(each) in kinds)
+    return (each for each in model.modules() if type(each) in kinds)
 
 
 def _mentions_batch_norm(kind: type) -> bool:

@@ -94,6 +94,15 @@ def is_compiled(value: Any) -> bool:
     return "_torchdynamo_orig_callable" in vars(value) and not vars(value).get("_torchdynamo_disable")
 
 
+def is_compiled_checkpoint(function: object) -> bool:
+    """Whether it is the operator that `torch.compile` puts in the place of `checkpoint`."""
+    return isinstance(function, torch._ops.HigherOrderOperator) and "checkpoint" in function.name()
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
 def backward_keeps_graph() -> bool:
     """True where torch is too old to tell."""
     return getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)()
