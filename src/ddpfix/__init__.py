@@ -14,10 +14,14 @@ __all__ = [
     "Report",
     "Verdict",
     "diagnose",
+    "gather",
     "load_checkpoint",
+    "mean",
     "prepare",
+    "rank",
     "report",
     "restore",
+    "save",
     "shard",
     "simulate",
     "verify",
@@ -28,6 +32,10 @@ if _TYPE_CHECKING:
     from .checkpoints import load_checkpoint
     from .diagnosis import diagnose
     from .reporting import Finding, Report
+    from .script.gather import gather
+    from .script.mean import mean
+    from .script.rank import rank
+    from .script.save import save
     from .script.shard import shard
     from .simulator import simulate
     from .verification import Verdict, verify
@@ -38,10 +46,14 @@ else:
         "Report": "reporting",
         "Verdict": "verification",
         "diagnose": "diagnosis",
+        "gather": "script.gather",
         "load_checkpoint": "checkpoints",
+        "mean": "script.mean",
         "prepare": "api",
+        "rank": "script.rank",
         "report": "api",
         "restore": "api",
+        "save": "script.save",
         "shard": "script.shard",
         "simulate": "simulator",
         "verify": "verification",

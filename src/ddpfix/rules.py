@@ -6,6 +6,7 @@ from .grad_sync import rules as grad_sync_rules
 from .integrations import INTEGRATIONS
 from .patches import PATCHES
 from .reporting import Rule
+from .script import rules as script_rules
 from .unsupported import LEFT_AS_IT_IS
 
 RULES: tuple[Rule, ...] = (
@@ -13,6 +14,7 @@ RULES: tuple[Rule, ...] = (
     *batch_rules.RULES,
     *grad_sync_rules.RULES,
     *batch_norm_rules.RULES,
+    *script_rules.RULES,
     *(rule for integration in INTEGRATIONS for rule in integration.rules),
     LEFT_AS_IT_IS,
 )

@@ -6,7 +6,6 @@ import torch
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
-    IterableDataset,
     Sampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
@@ -105,17 +104,16 @@ def test_one_rank_gets_the_loader_itself():
 
 
 def test_what_cannot_be_split_gets_an_error_with_a_remedy():
-    class Stream(IterableDataset):
-        def __iter__(self):
-            return iter(SAMPLES)
-
     def run(rank):
-        with pytest.raises(ValueError, match=r"Stream, an iterable data set.*model\.join"):
-            ddpfix.shard(DataLoader(Stream()))
-        with pytest.raises(ValueError, match="no __len__"):
-            ddpfix.shard(DataLoader(SAMPLES, sampler=iter(SAMPLES)))
+        with pytest.raises(ValueError, match=r"batch_size=None.*leave split_batches out"):
+            ddpfix.shard(LOADERS["no batches"](), split_batches=True)
+        with pytest.raises(ValueError, match=r"DistributedSampler.*shuffle=True"):
+            sampler = DistributedSampler(SAMPLES, num_replicas=2, rank=rank)
+            ddpfix.shard(DataLoader(SAMPLES, 4, sampler=sampler), split_batches=True)
         return torch.distributed.is_initialized()
 
     assert run_ranks(run) == [False, False]
     with pytest.raises(TypeError, match="takes a torch DataLoader"):
         ddpfix.shard(SAMPLES)
+    with pytest.raises(TypeError, match="True or False"):
+        ddpfix.shard(DataLoader(SAMPLES), split_batches="no")

@@ -41,13 +41,15 @@ class Channel:
     their order, so each says which point it is sent from, and ranks at different points get an error.
     """
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        """`device`: where messages go if gloo cannot connect the hosts."""
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, where: str = START_OF_TRAINING
+    ) -> None:
+        """`device`: where messages go if gloo cannot connect the hosts. `where`: as in `all_gather`."""
         self.group, self._device = group, device
         self.rank, self.size = group.rank(), group.size()
         self.ranks: list[int] = dist.get_process_group_ranks(group)
         self._sequence_number = 0
-        store = self._meet()
+        store = self._meet(where)
         self._missing_ranks = MissingRankDetector(
             store, self.rank, self.ranks, self._timeout, lambda: str(self._sequence_number + 1)
         )
@@ -104,15 +106,15 @@ class Channel:
         timeout = timeout_of(self.group)
         return timeout - min(timeout / 10, _MAX_MARGIN)
 
-    def _meet(self) -> "dist.Store":
+    def _meet(self, where: str) -> "dist.Store":
         if debug.is_on:
-            debug.log(f"host channel: waiting for ranks {self.ranks} at {START_OF_TRAINING}")
+            debug.log(f"host channel: waiting for ranks {self.ranks} at {where}")
         start = time.monotonic()
         try:
             return fresh_store(store_of(self.group), self.rank, self.size, self._timeout())
         except RanksMissing as error:
             missing = [self.ranks[rank] for rank in error.ranks]
-            message = missing_rank_message(missing, self.ranks[self.rank], START_OF_TRAINING, start)
+            message = missing_rank_message(missing, self.ranks[self.rank], where, start)
             raise RuntimeError(message) from None
 
     def _connect(self, store: "dist.Store") -> "dist.ProcessGroupGloo | None":

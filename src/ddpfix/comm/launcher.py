@@ -12,9 +12,19 @@ from .rendezvous import fresh_store
 
 _RENDEZVOUS_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
+_has_seen_group = False
+
 
 def has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    global _has_seen_group
+    exists = dist.is_available() and dist.is_initialized()
+    _has_seen_group |= exists
+    return exists
+
+
+def has_left_group() -> bool:
+    """Whether the script has destroyed its group. What follows that is one process's own work."""
+    return not has_group() and _has_seen_group
 
 
 def is_alive(group: dist.ProcessGroup) -> bool:
@@ -85,6 +95,7 @@ def default_group(device: torch.device | None) -> dist.ProcessGroup:
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.unregister(_destroy_after_clean_run)
         atexit.register(_destroy_after_clean_run)
+    assert has_group()
     assert dist.group.WORLD is not None
     return dist.group.WORLD
 

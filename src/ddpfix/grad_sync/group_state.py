@@ -110,10 +110,10 @@ class GroupState:
         self._is_channel_checked = True
         return channel
 
-    def channel_on(self, device: torch.device) -> Channel:
+    def channel_on(self, device: torch.device, where: str = START_OF_TRAINING) -> Channel:
         """The same channel, for a caller that has no model."""
         if self._channel is None:
-            self._channel = Channel(self.group, device)
+            self._channel = Channel(self.group, device, where)
         return self._channel
 
     def disable_overlap(self) -> None:

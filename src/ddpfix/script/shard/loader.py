@@ -1,0 +1,96 @@
+"""The loader that `shard` returns: a copy of the user's, which records each batch that it delivers."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from ...utils.subclassing import hidden_subclass, set_class
+from ..epochs import Epoch
+from .samplers import Share
+from .stream import StreamShare
+
+Loader = TypeVar("Loader", bound=DataLoader[Any])
+
+_SHARE = "_ddpfix_share"
+
+
+def is_sharded(loader: DataLoader[Any]) -> bool:
+    is_accelerates = type(loader).__module__.startswith("accelerate.")
+    is_rebuilt = isinstance(loader.sampler, Share) or isinstance(loader.batch_sampler, Share)
+    return is_accelerates or is_rebuilt or _SHARE in vars(loader)
+
+
+def sharded_copy(loader: Loader, share: Share | StreamShare, **samplers: Any) -> Loader:
+    sharded = copy.copy(loader)
+    # DataLoader's __setattr__ refuses a new sampler. `_iterator` holds the original's persistent workers.
+    # Batches have to come in the order in which they were announced, and in the same order on every rank.
+    vars(sharded).update(samplers, _iterator=None, in_order=True, **{_SHARE: share})
+    plain: type = type(loader)
+    set_class(sharded, _sharded_class(plain))
+    return sharded
+
+
+@cache
+def _sharded_class(plain: Any) -> type:
+    """A subclass's own `__iter__` may change the batches or read ahead, so it runs between our two."""
+
+    def iterate(self: DataLoader[Any]) -> Iterator[Any]:
+        share = vars(self).get(_SHARE)  # a framework may have built another loader from this class
+        batches = super(sharded, self).__iter__
+        return batches() if share is None else _RecordingIterator(batches, share, self)
+
+    def reduce(self: DataLoader[Any], protocol: int) -> tuple[Any, ...]:
+        return _new_loader, (plain,), vars(self)
+
+    bases = (_StreamReader,) if plain is DataLoader else (plain, _StreamReader)
+    sharded: Any = hidden_subclass(plain, bases, {"__iter__": iterate, "__reduce_ex__": reduce})
+    return sharded
+
+
+def _new_loader(plain: type) -> object:
+    return object.__new__(_sharded_class(plain))
+
+
+class _StreamReader(DataLoader[Any]):
+    """Stands directly above DataLoader, and takes its place for an iterable data set."""
+
+    def __iter__(self) -> Any:
+        share = vars(self).get(_SHARE)
+        return share.batches(self) if isinstance(share, StreamShare) else super().__iter__()
+
+    def __len__(self) -> int:
+        share = vars(self).get(_SHARE)
+        return share.length(self) if isinstance(share, StreamShare) else super().__len__()
+
+
+class _RecordingIterator:
+    """Passes for the loader's own iterator. See [Note: Repeated samples]."""
+
+    def __init__(
+        self, start: Callable[[], Iterator[Any]], share: Share | StreamShare, loader: DataLoader[Any]
+    ) -> None:
+        self._share, self._loader = share, loader
+        self._epoch = share.running = Epoch(share.loader_id, self)
+        self._batches = iter(start())
+
+    def __iter__(self) -> "_RecordingIterator":
+        return self
+
+    def __next__(self) -> Any:
+        self._share.running = self._epoch  # a sampler starts only when it is first read
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._epoch.has_ended = True
+            raise
+        self._epoch.record_delivery()
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_batches"), name)
