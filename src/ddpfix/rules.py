@@ -2,6 +2,7 @@
 
 from .batch import rules as batch_rules
 from .batch_norm import rules as batch_norm_rules
+from .epochs.evaluation import UNGATHERED_EVALUATION
 from .grad_sync import rules as grad_sync_rules
 from .integrations import INTEGRATIONS
 from .patches import PATCHES
@@ -15,6 +16,7 @@ RULES: tuple[Rule, ...] = (
     *grad_sync_rules.RULES,
     *batch_norm_rules.RULES,
     *script_rules.RULES,
+    UNGATHERED_EVALUATION,
     *(rule for integration in INTEGRATIONS for rule in integration.rules),
     LEFT_AS_IT_IS,
 )
@@ -23,5 +25,6 @@ SKIPPABLE = (
     *batch_rules.SAFEGUARDS,
     *grad_sync_rules.SAFEGUARDS,
     batch_norm_rules.SMALL_BATCH_NORM.name,
+    UNGATHERED_EVALUATION.name,
     *(rule.name for integration in INTEGRATIONS for rule in integration.rules),
 )

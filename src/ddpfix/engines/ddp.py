@@ -18,6 +18,7 @@ from torch.distributed.algorithms.join import JoinHook
 from ..batch_norm.ranks import RankBatchNorm
 from ..comm import launcher
 from ..comm.channel import Channel
+from ..epochs.evaluation import WATCH
 from ..grad_sync.keywords import REPLACED_SEARCH, SyncSettings
 from ..grad_sync.model_state import ModelConfig, ModelState
 from ..grad_sync.no_sync import may_sync
@@ -83,6 +84,8 @@ class DDPEngine(Engine):
     @uncompiled
     def _pre_forward(self, call: Call) -> tuple[Engine, ModelState | None, torch.device | None]:
         """Returns what runs forward, the model's state if the call trains, and where the output goes."""
+        WATCH.on_call(call.model, self._reporter, self._options.skip)
+
         # 1. Put the model and its inputs on this rank's GPU, unless the model is spread over several.
         output_device = None
         if torch.cuda.is_available():

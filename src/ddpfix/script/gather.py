@@ -3,14 +3,14 @@
 import pickle
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
+from ..epochs.record import spans_for
 from ..utils.compiling import uncompiled
-from . import epochs
 from .own_part import with_gradient
 from .peers import Peers, is_alone
 from .repeats import Repeats
@@ -43,8 +43,9 @@ def gather(value: Value, *, pad_value: float | None = None) -> Value:
     others = {path: leaf.value for path, leaf in structure.leaves.items() if path not in tensors}
     # The outline itself is sent only if the ranks' checksums of it differ.
     outline = zlib.crc32(repr((sorted(structure.outline.items()), pad_value)).encode())
-    transfer = Transfer(peers, list(tensors.values()), (outline, others, epochs.spans_for(peers.where)))
-    outlines, others_by_rank, spans = zip(*transfer.headers, strict=True)
+    header = outline, peers.line_id, others, spans_for(peers.where)
+    transfer = Transfer(peers, list(tensors.values()), header)
+    outlines, line_ids, others_by_rank, spans = zip(*transfer.headers, strict=True)
     if len(set(outlines)) > 1:
         described = peers.all_gather({**structure.outline, "pad_value": repr(pad_value)}, "the structure")
         raise _error(peers, f"{first_difference(described)}. Pass the same structure on every rank")
@@ -56,8 +57,8 @@ def gather(value: Value, *, pad_value: float | None = None) -> Value:
     for path, parts in zip(tensors, zip(*transfer.receive(), strict=True), strict=True):
         leaf = structure.leaves[path]
         kept = repeats.rows_to_keep([len(part) for part in parts], leaf.place_in_list)
-        needs_graph = any(spec.requires_grad for spec in specs[path])
-        whole = _concatenate(peers, tensors[path], parts, kept, pad_value, needs_graph)
+        site = (line_ids, path) if any(spec.requires_grad for spec in specs[path]) else None
+        whole = _concatenate(peers, tensors[path], parts, kept, pad_value, site)
         gathered[path] = whole.numpy() if leaf.kind is LeafKind.ARRAY else whole
     for path in others:
         by_rank = [each[path] for each in others_by_rank]
@@ -115,8 +116,9 @@ def _concatenate(
     parts: Sequence[torch.Tensor],
     kept: list[list[range]],
     pad_value: float | None,
-    needs_graph: bool,
+    site: Hashable | None,
 ) -> torch.Tensor:
+    """`site` is None if no rank's part needs a gradient."""
     filled = [part for part in parts if part.shape != (0,)] or parts
     rows = [sum(map(len, runs)) for runs in kept]
     shape = sum(rows), *map(max, zip(*(part.shape[1:] for part in filled), strict=True))
@@ -134,10 +136,12 @@ def _concatenate(
                 start += len(run)
         return whole
 
-    if not needs_graph:
+    if site is None:
         return compute()
     own_gradient = partial(_own_rows, sum(rows[: peers.rank]), kept[peers.rank], own.shape)
-    return with_gradient(compute, own.to(device, filled[0].dtype), own_gradient, peers.size)
+    # A loss may be the same on all ranks only while their parts are of one size.
+    site = site, len(set(rows)) == 1
+    return with_gradient(peers, site, compute, own.to(device, filled[0].dtype), own_gradient)
 
 
 def _own_rows(start: int, kept: list[range], shape: torch.Size, gradient: torch.Tensor) -> torch.Tensor:

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..epochs.record import spans_for
 from ..utils.compiling import uncompiled
-from . import epochs
 from .own_part import with_gradient
 from .peers import Peers, is_alone
 from .repeats import Repeats
@@ -38,8 +38,8 @@ def mean(value: Value, *, weight: float | torch.Tensor = 1) -> Value:
     peers = Peers("mean")
     tensors, number = ([value], None) if isinstance(value, torch.Tensor) else ([], float(value))
     own_weight = float(weight.detach() if isinstance(weight, torch.Tensor) else weight)
-    transfer = Transfer(peers, tensors, (number, own_weight, epochs.spans_for(peers.where)))
-    by_rank, weights, spans = zip(*transfer.headers, strict=True)
+    transfer = Transfer(peers, tensors, (number, own_weight, peers.line_id, spans_for(peers.where)))
+    by_rank, weights, line_ids, spans = zip(*transfer.headers, strict=True)
     _check(peers, transfer, weights)
     shares = _shares(Repeats(peers, spans).weights_to_keep(weights))
     if not isinstance(value, torch.Tensor):
@@ -59,7 +59,7 @@ def mean(value: Value, *, weight: float | torch.Tensor = 1) -> Value:
         return compute()
     # No gradient, and not a zero: the backward of 0 / 0 would turn a zero into NaN.
     share = shares.get(peers.rank)
-    return with_gradient(compute, value, lambda whole: None if share is None else whole * share, peers.size)
+    return with_gradient(peers, line_ids, compute, value, lambda whole: whole * share if share else None)
 
 
 def _check(peers: Peers, transfer: Transfer[Any], weights: tuple[float, ...]) -> None:

@@ -1,5 +1,6 @@
 """How a call of the script reaches the same call on the other ranks of the default group."""
 
+import zlib
 from typing import TypeVar
 
 import torch
@@ -27,8 +28,9 @@ class Peers:
 
     def __init__(self, function: str) -> None:
         debug.configure()  # a script may call this before `prepare`
-        self.function, self.line = f"ddpfix.{function}", calling_line()
+        self.name, self.function, self.line = function, f"ddpfix.{function}", calling_line()
         self.where = self.function + (f" ({shortened(self.line.file)}:{self.line.line})" if self.line else "")
+        self.line_id = zlib.crc32(self.where.encode())
         self.group = launcher.default_group(None)
         self._state = PROCESS.group_state(self.group)
         cpu = torch.device("cpu")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .epochs import Span, SpansByLoader
+from ..epochs.record import Span, SpansByLoader
 from .peers import Peers
 from .rules import REPEATED_SAMPLES, advise
 

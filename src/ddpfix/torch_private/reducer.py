@@ -6,7 +6,7 @@ Each is looked up when it is used, so that on a torch without one, ddpfix still 
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -185,6 +185,16 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
         except (AttributeError, RuntimeError):
             continue
     return dist.default_pg_timeout
+
+
+def all_backends() -> list[Any]:
+    """Those of every process group, one for each kind of device. `collectives_so_far` takes them too."""
+    backends = []
+    for group in list(getattr(getattr(_dist.distributed_c10d, "_world", None), "pg_group_ranks", ())):
+        for device in ("cpu", "cuda"):
+            with suppress(AttributeError, RuntimeError):
+                backends.append(group._get_backend(torch.device(device)))
+    return backends
 
 
 def collectives_so_far(group: dist.ProcessGroup) -> int:

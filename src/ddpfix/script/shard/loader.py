@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
+from ...epochs.record import Epoch
 from ...utils.subclassing import hidden_subclass, set_class
-from ..epochs import Epoch
 from .samplers import Share
 from .stream import StreamShare
 
@@ -73,7 +73,7 @@ class _RecordingIterator:
         self, start: Callable[[], Iterator[Any]], share: Share | StreamShare, loader: DataLoader[Any]
     ) -> None:
         self._share, self._loader = share, loader
-        self._epoch = share.running = Epoch(share.loader_id, self)
+        self._epoch = share.running = Epoch(share.loader_id, loader, self)
         self._batches = iter(start())
 
     def __iter__(self) -> "_RecordingIterator":

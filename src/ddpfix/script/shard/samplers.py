@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from ...comm import launcher
-from ..epochs import BatchSize, Epoch
+from ...epochs.record import BatchSize, Epoch
 from .order import SharedOrder
 
 Item = TypeVar("Item")
@@ -48,7 +48,7 @@ class Share(DistributedSampler[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         # A generator starts an epoch only once it is read. DataLoader makes iterators that it never reads.
-        epoch, self.running = self.running or Epoch(self.loader_id, self), None
+        epoch, self.running = self.running or Epoch(self.loader_id, self, self), None
         for items, size in self._batches(epoch):
             epoch.announced.append(size)
             yield from items

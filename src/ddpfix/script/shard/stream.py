@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ...epochs.record import BatchSize, Epoch
 from ...utils import random_state
-from ..epochs import BatchSize, Epoch
 from ..peers import Peers, is_alone
 from ..rules import DATASETS_DIFFER, advise
 from .fingerprint import digest
@@ -49,7 +49,7 @@ class StreamShare:
         return min(counts) if loader.drop_last else max(counts)
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
-        epoch = self.running or Epoch(self.loader_id, self)
+        epoch = self.running or Epoch(self.loader_id, loader, self)
         generator = self._generator_for_reader(loader)
         dataset = self._compare_first_samples(loader) if self._splits_itself is None else loader.dataset
         parts = iter(self._reader_for(loader, dataset, generator))

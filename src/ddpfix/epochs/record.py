@@ -53,13 +53,14 @@ class _Line:
 class Epoch:
     """One iteration over a sharded loader. Its sampler announces each batch before the loader delivers it."""
 
-    def __init__(self, loader_id: int, iterator: object) -> None:
+    def __init__(self, loader_id: int, loader: object, iterator: object) -> None:
         self.announced: deque[BatchSize] = deque()  # workers load several batches ahead
         self.shared_number: int | None = None  # set where the order comes from the first rank
         self.has_ended = False
         self.batches = 0
-        self._was_asked = False
-        self._loader_id, self._iterator = loader_id, weakref.ref(iterator)
+        self.was_asked = False  # `gather` or `mean` has been called since it began
+        self.loader = weakref.ref(loader)
+        self.loader_id, self._iterator = loader_id, weakref.ref(iterator)
         self._samples = 0
         self._repeats: list[int] = []
         self._recent: deque[range] = deque(maxlen=_RECENT_BATCHES)
@@ -77,30 +78,36 @@ class Epoch:
         self._repeats += range(self._samples - size.repeats, self._samples)
         if self.batches == 1:  # the script has had what it wants of these, so they could only match by chance
             for loader_id, epoch in list(_EPOCHS.items()):
-                if epoch._was_asked and not epoch.is_open:
+                if epoch.was_asked and not epoch.is_open:
                     _EPOCHS.pop(loader_id, None)
-        _EPOCHS.pop(self._loader_id, None)
-        _EPOCHS[self._loader_id] = self
+        _EPOCHS.pop(self.loader_id, None)
+        _EPOCHS[self.loader_id] = self
         if len(_EPOCHS) > _RECENT_LOADERS:
             _EPOCHS.pop(min(_EPOCHS.items(), key=lambda item: item[1].is_open)[0])
 
     def spans_for(self, where: str) -> list[Span]:
         """Records a call from this line. Ranks that have had as many batches give as many spans."""
-        spans, self._was_asked = [], True
-        if self.is_open:
-            self._lines.setdefault(where, _Line(lag=self.batches - 1))
-        if line := self._lines.get(where):
-            lag = self.batches - 1 - line.calls
-            line.keeps_pace &= lag <= line.lag
-            if line.keeps_pace and line.lag and 0 <= lag < len(self._recent):
-                spans.append(self._span(self._recent[-1 - lag])._replace(is_current=line.calls > 0))
-            elif self.is_open and (line.calls or not line.lag):
-                spans.append(self._span(self._recent[-1])._replace(is_current=not line.lag))
-            if self.batches - line.batches_seen > (0 if line.lag else 1):
-                spans.append(self._span(range(line.samples_seen, self._samples)))
-            line.calls, line.batches_seen, line.samples_seen = line.calls + 1, self.batches, self._samples
+        self.was_asked = True
         last = self._span(self._recent[-1])._replace(place_in_list=(self.batches - 1, self.batches))
-        return [*spans, self._span(range(self._samples)), last]
+        return [*self.spans_of_line(where), self._span(range(self._samples)), last]
+
+    def spans_of_line(self, where: str) -> list[Span]:
+        """Like `spans_for`, but only those that follow from when the line has run."""
+        if self.is_open and where not in self._lines:
+            self._lines[where] = _Line(lag=self.batches - 1)
+        line, spans = self._lines.get(where), []
+        if line is None:
+            return []
+        lag = self.batches - 1 - line.calls
+        line.keeps_pace &= lag <= line.lag
+        if line.keeps_pace and line.lag and 0 <= lag < len(self._recent):
+            spans.append(self._span(self._recent[-1 - lag])._replace(is_current=line.calls > 0))
+        elif self.is_open and (line.calls or not line.lag):
+            spans.append(self._span(self._recent[-1])._replace(is_current=not line.lag))
+        if self.batches - line.batches_seen > (0 if line.lag else 1):
+            spans.append(self._span(range(line.samples_seen, self._samples)))
+        line.calls, line.batches_seen, line.samples_seen = line.calls + 1, self.batches, self._samples
+        return spans
 
     def _span(self, samples: range) -> Span:
         repeats = []
@@ -115,11 +122,36 @@ class Epoch:
 _EPOCHS: dict[int, Epoch] = {}  # each loader's latest, in the order of their last deliveries
 
 
+def _likeliest_first() -> list[Epoch]:
+    """Open epochs, then ended ones, each with the latest to deliver a batch leading."""
+    newest_first = reversed(list(_EPOCHS.values()))
+    return sorted(newest_first, key=lambda epoch: not epoch.is_open)
+
+
+def newest_open_epoch() -> Epoch | None:
+    return (
+        next((epoch for epoch in reversed(list(_EPOCHS.values())) if epoch.is_open), None)
+        if _EPOCHS
+        else None
+    )
+
+
 def spans_for(where: str) -> SpansByLoader:
-    """What a value that is given at this line may stand for. Open epochs come first, the newest leading."""
-    newest_first = reversed(list(_EPOCHS.items()))
-    epochs = sorted(newest_first, key=lambda item: not item[1].is_open)
+    """What a value that is given at this line may stand for."""
     return {
-        loader_id: (epoch.shared_number if epoch.is_open else None, list(map(tuple, epoch.spans_for(where))))
-        for loader_id, epoch in epochs
+        epoch.loader_id: (
+            epoch.shared_number if epoch.is_open else None,
+            list(map(tuple, epoch.spans_for(where))),
+        )
+        for epoch in _likeliest_first()
     }
+
+
+def rows_without_repeats(where: str, rows: int) -> int:
+    """How many of a tensor's first rows stand for this rank's own samples, by this rank's record alone."""
+    spans = [span for epoch in _likeliest_first()[:1] for span in epoch.spans_of_line(where)]
+    for span in spans:
+        if span.samples == rows:
+            return min(span.repeats, default=rows)
+    is_all_repeats = spans and spans[0].is_current and 0 < spans[0].samples == len(spans[0].repeats)
+    return 0 if is_all_repeats else rows

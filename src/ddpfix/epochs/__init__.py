@@ -1,0 +1,1 @@
+"""What the sharded loaders have given to the script. `script/` records it, and the engines ask about it."""
