@@ -43,6 +43,21 @@ def gradient_penalty(model, inputs, labels):
     return scores.mean() + ddpfix.gather(slopes).square().mean()
 
 
+def own_rows_against_all(model, inputs, labels):
+    """Each rank has a loss of its own, so their gradients differ."""
+    own = model(inputs).mean(1)
+    return ddpfix.mean((own @ ddpfix.gather(own).T).logsumexp(1).mean(), weight=len(own))
+
+
+def mean_of_a_gathered_loss(model, inputs, labels):
+    return ddpfix.mean(ddpfix.gather(model(inputs)).square().mean(), weight=len(labels))
+
+
+def centred_by_the_mean(model, inputs, labels):
+    scores = model(inputs)
+    return ddpfix.gather(scores * ddpfix.mean(scores.mean(0), weight=len(scores)).exp()).square().mean()
+
+
 def mean_of_samples(model, inputs, labels):
     return ddpfix.mean(F.cross_entropy(model(inputs).transpose(1, 2), labels), weight=len(labels))
 
@@ -68,6 +83,9 @@ LOSSES = [
     tokens_picked_by_a_mask,
     changed_in_place,
     gradient_penalty,
+    own_rows_against_all,
+    mean_of_a_gathered_loss,
+    centred_by_the_mean,
     mean_of_samples,
     mean_of_rare_tokens,
 ]

@@ -120,5 +120,7 @@ def _summary(value: Any, depth: int, width: int) -> object:
     if isinstance(value, Mapping):
         value = list(islice(value.values(), width))
     if isinstance(value, list | tuple):
-        return [_summary(each, depth - 1, 8) for each in value[:: max(1, len(value) // max(width, 1))]]
+        plain: Any = list if isinstance(value, list) else tuple  # a subclass may load samples in __getitem__
+        step = max(1, plain.__len__(value) // max(width, 1))
+        return [_summary(each, depth - 1, 8) for each in plain.__getitem__(value, slice(None, None, step))]
     return None

@@ -1,0 +1,114 @@
+"""`shard` on iterable data sets."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import ddpfix
+
+from ..ranks import launch, succeeded
+from .training import quietly
+
+WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
+
+
+class Shuffled(IterableDataset):
+    """Shuffles with the global generator, and splits itself between workers but not between ranks."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        worker = get_worker_info()
+        own = (
+            torch.arange(self.count)[worker.id :: worker.num_workers] if worker else torch.arange(self.count)
+        )
+        assert worker is None or worker.dataset is self
+        yield from own[torch.randperm(len(own))]
+
+
+class ReadOnce(IterableDataset):
+    def __init__(self, count):
+        self.samples = iter(range(count))
+
+    def __iter__(self):
+        return self.samples
+
+
+class SplitsItself(IterableDataset):
+    def __init__(self, counts):
+        self.counts = counts
+
+    def __iter__(self):
+        rank = dist.get_rank()
+        start = sum(self.counts[:rank])
+        own, worker = range(start, start + self.counts[rank]), get_worker_info()
+        return iter(own[worker.id :: worker.num_workers] if worker else own)
+
+
+LOADERS = {
+    "shuffled": lambda size: DataLoader(Shuffled(25), size),
+    "drop_last": lambda size: DataLoader(Shuffled(29), size, drop_last=True),
+    "read once": lambda size: DataLoader(ReadOnce(20), size),
+    "empty": lambda size: DataLoader(ReadOnce(0), size),
+    "workers": lambda size: DataLoader(Shuffled(25), size, **WORKERS),
+    "persistent workers": lambda size: DataLoader(Shuffled(25), size, persistent_workers=True, **WORKERS),
+}
+
+
+def whole_batches(name, size, split_batches, seed=0):
+    torch.manual_seed(seed)
+    loader = ddpfix.shard(LOADERS[name](size), split_batches=split_batches)
+    batches = [ddpfix.gather(batch).tolist() for _ in range(2) for batch in loader]
+    return batches, isinstance(loader.dataset, Shuffled) and len(loader)
+
+
+@pytest.mark.parametrize(("size", "split_batches"), [(6, True), (2, False)])
+def test_the_ranks_hold_the_batches_of_one_device(size, split_batches):
+    def run(rank):
+        return {
+            name: whole_batches(name, size, split_batches, rank * ("workers" in name)) for name in LOADERS
+        }
+
+    assert quietly(run, ranks=3) == [{name: whole_batches(name, 6, False) for name in LOADERS}] * 3
+
+
+def test_a_stream_that_splits_itself_is_not_split_again_and_all_ranks_end_together():
+    def run(rank):
+        for counts in ([8, 8, 8], [11, 5, 8], [0, 9, 1]):
+            for split_batches in (False, True):
+                for settings in ({}, WORKERS) if counts[0] == 11 else ({},):
+                    loader = DataLoader(SplitsItself(counts), 4, **settings)
+                    batches = [
+                        ddpfix.gather(each) for each in ddpfix.shard(loader, split_batches=split_batches)
+                    ]
+                    assert sorted(torch.cat(batches).tolist()) == list(range(sum(counts)))
+                    assert max(map(len, batches)) <= (4 if split_batches else 12)
+        return [len(each) for each in ddpfix.shard(DataLoader(SplitsItself([11, 5, 8]), 2, drop_last=True))]
+
+    assert quietly(run, ranks=3) == [[2, 2]] * 3
+
+
+def test_a_stream_of_ready_batches_is_dealt_out():
+    def run(rank):
+        loader = ddpfix.shard(DataLoader(ReadOnce(5), batch_size=None))
+        return [ddpfix.gather([each, each]) for each in loader]
+
+    assert quietly(run) == [[[0, 0, 1, 1], [2, 2, 3, 3], [4, 4]]] * 2
+
+
+def test_a_stream_that_is_shuffled_differently_on_each_rank_is_told():
+    def run(rank):
+        torch.manual_seed(rank)
+        random.seed(rank)
+        list(ddpfix.shard(DataLoader(Shuffled(25), 4)))
+
+    for outcome in succeeded(launch(run)):
+        (warning,) = outcome.warnings
+        assert "every rank reads all of it" in warning
