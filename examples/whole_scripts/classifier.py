@@ -72,9 +72,8 @@ def main(folder, epochs=20):
         loss, accuracy = evaluate(model, valid_loader, device)
         scheduler.step(loss)
         if ddpfix.rank() == 0:
-            print(
-                f"epoch {epoch}: loss {loss:.4f}, accuracy {accuracy:.4f}, lr {optimizer.param_groups[0]['lr']}"
-            )
+            rate = optimizer.param_groups[0]["lr"]
+            print(f"epoch {epoch}: loss {loss:.4f}, accuracy {accuracy:.4f}, learning rate {rate}")
         if loss < best["loss"]:
             best = {"loss": loss, "epoch": epoch}
             ddpfix.save(model.state_dict(), folder / "best.pt")

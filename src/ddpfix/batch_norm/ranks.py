@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..comm import collectives
 from ..comm.channel import Channel
 from ..device_guard.recomputation import hold_during_recomputation
+from ..epochs.record import rows_without_repeats
 from ..inspection.bytecode import names_in
 from ..reporting import Reporter, debug
 from ..stack import CallStack
@@ -103,17 +104,19 @@ class RankBatchNorm:
 
     def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> tuple[Tensor, int]:
         """See `BatchPart`."""
-        channel, count = self._connect(values.device), values_per_channel(values)
+        channel = self._connect(values.device)
         if channel is None:
-            return moments(values), count
+            return moments(values), values_per_channel(values)
         hold_during_recomputation(mode, stack)
         self._calls += 1
         where = running_layer(stack, self._path_of) + ("" if torch.is_grad_enabled() else " under no_grad")
-        arrival = _Arrival(where, self._calls, count)
+        if (rows := rows_without_repeats(where, len(values))) < len(values):  # see [Note: Repeated samples]
+            values = values[:rows]
+        arrival = _Arrival(where, self._calls, values_per_channel(values))
         counts = _meet(channel, arrival)
         # Each rank fills its own row, so that the sum is a gather whose backward is the same sum.
-        rows = (0, 0, 0, 0, channel.rank, channel.size - channel.rank - 1)
-        parts = _SumOverRanks.apply(nn.functional.pad(moments(values)[None], rows), channel, arrival)
+        padding = (0, 0, 0, 0, channel.rank, channel.size - channel.rank - 1)
+        parts = _SumOverRanks.apply(nn.functional.pad(moments(values)[None], padding), channel, arrival)
         return combined(parts, counts), sum(counts)
 
     def _path_of(self, module: nn.Module) -> str | None:

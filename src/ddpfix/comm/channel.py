@@ -26,6 +26,7 @@ END_OF_BACKWARD = "the end of backward"
 END_OF_JOIN = "the end of Join"
 
 _HEADER = struct.Struct("<II")  # the length of a message, and a checksum of the point that it is sent from
+_GIVES_WAY = 1  # a bit of that checksum
 _FIRST_CAPACITY = 512
 _MAX_KEPT_CAPACITY = 1 << 13
 _QUIET_WAIT = timedelta(seconds=0.25)  # a longer wait is recorded in the store, which costs a round trip
@@ -65,21 +66,34 @@ class Channel:
         del self._missing_ranks, self._gloo, self.group
 
     def all_gather(
-        self, message: Message, what: str, where: str, *, point: str = "", remedy: str = SAME_ORDER
+        self,
+        message: Message,
+        what: str,
+        where: str,
+        *,
+        point: str = "",
+        remedy: str = SAME_ORDER,
+        gives_way: bool = False,
     ) -> list[Message]:
         """Every rank's message, in rank order. Equal messages come back as one object.
 
         `what` names the message in the debug log. `where` names the place in the script, for the error that
         says which rank did not reach it. All ranks must give the same `point`, which by default is `where`.
-        If they do not, the error has the `remedy` of each.
+        If they do not, the error has the `remedy` of each. But a rank that `gives_way` then gets no
+        messages and goes on, and the others send theirs again.
         """
         if self._failure is not None:
             raise RuntimeError(self._failure)
-        data, code = pickle.dumps(message), zlib.crc32((point or where).encode())
+        data, code = pickle.dumps(message), zlib.crc32((point or where).encode()) & ~_GIVES_WAY
+        code |= _GIVES_WAY * gives_way
         buffer = self._buffer
         received = self._transfer(buffer, data, code, what, where)
-        if not buffer.all_came_from(code):
-            self._raise_for_different_points(where, remedy)
+        while len({each & ~_GIVES_WAY for each in buffer.codes()}) > 1:
+            if gives_way:
+                return []
+            if not any(each & _GIVES_WAY for each in buffer.codes()):
+                self._raise_for_different_points(where, remedy)
+            received = self._transfer(buffer, data, code, what, where)
         if received is None:  # every rank sees the same lengths, so all of them send again
             longest = max(buffer.lengths())
             buffer = _MessageBuffer(longest + longest // 4, self.size)
@@ -187,8 +201,8 @@ class _MessageBuffer:
     def lengths(self) -> list[int]:
         return [_HEADER.unpack_from(each)[0] for each in self._incoming_bytes]
 
-    def all_came_from(self, code: int) -> bool:
-        return all(_HEADER.unpack_from(each)[1] == code for each in self._incoming_bytes)
+    def codes(self) -> list[int]:
+        return [_HEADER.unpack_from(each)[1] for each in self._incoming_bytes]
 
     def read(self) -> list[bytes] | None:
         """Every rank's message. None if one of them was cut short."""

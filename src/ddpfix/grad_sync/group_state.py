@@ -124,9 +124,9 @@ class GroupState:
         """Outside backward: agree on a new model or on its new parameters, and broadcast them."""
         channel = self.channel(model)
         messages = self._all_gather(channel, START_OF_TRAINING, [model], has_joined=False)
-        # If only this rank has new parameters, the others are at the end of a backward pass. They send their
-        # messages again, and the handshake takes place when this rank gets there too.
-        if all(message.where == START_OF_TRAINING for message in messages):
+        # If only this rank has new parameters, the others are further on in the step. They send their
+        # messages again, and the handshake takes place at the end of backward.
+        if {message.where for message in messages} == {START_OF_TRAINING}:
             with torch.no_grad():
                 self._reconcile(channel, messages, needed=[model])
         self.report_findings()
@@ -227,7 +227,9 @@ class GroupState:
             where, tuple(self._by_id), in_flight, stale, changed, has_new_model, has_joined, statuses
         )
         what = _describe(needed, has_joined) if debug.is_on else ""
-        return channel.all_gather(own, what, where, point=RankMessage.__name__)
+        return channel.all_gather(
+            own, what, where, point=RankMessage.__name__, gives_way=where == START_OF_TRAINING
+        )
 
     def _reconcile(self, channel: Channel, messages: list[RankMessage], needed: Sequence[ModelState]) -> bool:
         """Bring all ranks to the same collectives and the same models. True if that took a handshake."""

@@ -16,7 +16,7 @@ from ..peers import Peers
 from .fingerprint import have_same_length
 from .loader import is_sharded, sharded_copy
 from .order import SharedOrder
-from .samplers import BatchSlices, DealtShare, OwnDistributedShare, Share
+from .samplers import BatchSlices, DealtShare, EpochShare, OwnDistributedShare
 from .stream import StreamShare
 
 Loader = TypeVar("Loader", bound=DataLoader[Any])
@@ -64,7 +64,7 @@ def shard(loader: Loader, *, split_batches: bool = False) -> Loader:
             return sharded_copy(loader, slices, sampler=slices)
         return sharded_copy(loader, slices, batch_sampler=slices, **({"sampler": order} if batching else {}))
 
-    share: Share
+    share: EpochShare
     if isinstance(source, DistributedSampler):
         share = OwnDistributedShare(source, loader_id, batching)
     else:

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from ...epochs.record import Epoch
 from ...utils.subclassing import hidden_subclass, set_class
-from .samplers import Share
+from .samplers import EpochShare
 from .stream import StreamShare
 
 Loader = TypeVar("Loader", bound=DataLoader[Any])
@@ -19,11 +19,11 @@ _SHARE = "_ddpfix_share"
 
 def is_sharded(loader: DataLoader[Any]) -> bool:
     is_accelerates = type(loader).__module__.startswith("accelerate.")
-    is_rebuilt = isinstance(loader.sampler, Share) or isinstance(loader.batch_sampler, Share)
+    is_rebuilt = isinstance(loader.sampler, EpochShare) or isinstance(loader.batch_sampler, EpochShare)
     return is_accelerates or is_rebuilt or _SHARE in vars(loader)
 
 
-def sharded_copy(loader: Loader, share: Share | StreamShare, **samplers: Any) -> Loader:
+def sharded_copy(loader: Loader, share: EpochShare | StreamShare, **samplers: Any) -> Loader:
     sharded = copy.copy(loader)
     # DataLoader's __setattr__ refuses a new sampler. `_iterator` holds the original's persistent workers.
     # Batches have to come in the order in which they were announced, and in the same order on every rank.
@@ -70,7 +70,7 @@ class _RecordingIterator:
     """Passes for the loader's own iterator. See [Note: Repeated samples]."""
 
     def __init__(
-        self, start: Callable[[], Iterator[Any]], share: Share | StreamShare, loader: DataLoader[Any]
+        self, start: Callable[[], Iterator[Any]], share: EpochShare | StreamShare, loader: DataLoader[Any]
     ) -> None:
         self._share, self._loader = share, loader
         self._epoch = share.running = Epoch(share.loader_id, loader, self)

@@ -36,7 +36,7 @@ def slice_of(batch: Sequence[Item], rank: int, ranks: int) -> tuple[Sequence[Ite
     return own, BatchSize(len(own))
 
 
-class Share(DistributedSampler[Any]):
+class EpochShare(DistributedSampler[Any]):
     """Yields this rank's part of an epoch, and announces each batch to the epoch that is `running`.
 
     It is a DistributedSampler, so that Lightning does not split the loader again.
@@ -61,7 +61,7 @@ class Share(DistributedSampler[Any]):
         raise NotImplementedError
 
 
-class _OrderShare(Share):
+class _OrderShare(EpochShare):
     """A share of a `SharedOrder`, which keeps the count of epochs."""
 
     def __init__(self, order: SharedOrder) -> None:
@@ -120,7 +120,7 @@ class DealtShare(_OrderShare):
             yield first[(rank - len(items)) % len(first)] if is_repeat else items[rank], is_repeat
 
 
-class OwnDistributedShare(Share):
+class OwnDistributedShare(EpochShare):
     """Calls `set_epoch` on the user's DistributedSampler before each epoch, so that it reshuffles."""
 
     def __init__(self, source: DistributedSampler[Any], loader_id: int, batching: Batching | None) -> None:
