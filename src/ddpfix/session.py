@@ -108,6 +108,7 @@ class Session:
     ) -> tuple[Call, Engine | None]:
         call = Call(model, name, args, kwargs, CallStack(), is_compiled, self._thread.outer)
         engine = self._choose_engine(call)
+        self._context.has_had_call |= call.is_batched
         if debug.is_on and call.outer is None and not is_in_replica():
             debug.log(
                 f"{self.reporter.model_name}.{name}: {type(engine).__name__ if engine else 'no engine'}"

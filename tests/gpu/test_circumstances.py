@@ -121,6 +121,7 @@ IDLE = {
         lambda model, _: model(4).sum(),
     ),
     "loss() does not call forward": (Trains, lambda model, index: model.loss(batch(index))),
+    "children": (Net, lambda model, index: model.first(batch(index)).sum()),
     "chose one device": (Net, lambda model, index: nn.DataParallel(model, [0])(batch(index)).sum()),
 }
 
@@ -137,6 +138,15 @@ def test_idle_gpus_are_named_once_and_not_claimed(cause):
 
 def test_a_few_small_batches_are_no_reason_to_warn():
     split_right(Net, lambda model, index: model(batch(index, 1 if index % 3 == 2 else 6, 8)).mean(), steps=30)
+
+
+def test_evaluation_does_not_hide_training_on_one_gpu():
+    def loss(model, index):
+        with torch.no_grad():
+            model(batch(0)), model(batch(1))
+        return model(batch(index, 1, 8)).mean()
+
+    assert ["idle-gpus" in each for each in train(Net, loss, ddpfix.prepare, steps=10).warnings] == [True]
 
 
 def test_a_model_that_runs_whole_gets_one_warning_and_claims_one_gpu():

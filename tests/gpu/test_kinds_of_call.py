@@ -4,6 +4,7 @@ import enum
 import functools
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -28,6 +29,9 @@ def centred(x):
 SELECTORS = {
     "string": (lambda task: f"task {task}", lambda given: given == "task 10"),
     "float": (lambda task: task / 12, lambda given: given == 10 / 12),
+    "numpy": (lambda task: np.int64(task), lambda given: given == 10),
+    "tuple": (lambda task: (0, task), lambda given: 10 in given),
+    "length": (lambda task: torch.ones(7 + task), lambda given: len(given) == 17),
     "enum": (lambda task: list(Task)[task], lambda given: given.name == "task10"),
     "key": (lambda task: {f"task {task}": None}, lambda given: "task 10" in given),
     "one name to a sample": (lambda task: [f"task {task}"] * 6, lambda given: given[0] == "task 10"),
@@ -65,7 +69,10 @@ def test_a_branch_that_a_step_number_opens_is_tried_at_once(holder):
 
 BRANCHES = {
     "coin": lambda net, x: random.random() < 0.3,
+    "torch's coin": lambda net, x: torch.rand(1).item() < 0.3,
+    "coin on the GPU": lambda net, x: torch.rand((), device=x.device) < 0.4,
     "buffer": lambda net, x: net.steps.add_(1) > 5,
+    "membership": lambda net, x: 99 in x,
     "data": lambda net, x: x.amax().item() > 50,
 }
 
@@ -84,6 +91,44 @@ def test_a_branch_that_a_coin_or_a_tensor_opens_is_tried_at_once(name):
         return model(x).square().mean()
 
     whole_with_warning(build, loss, steps=7)
+
+
+@pytest.mark.parametrize("holder", ["dict", "list", "class", "closure"])
+def test_a_setting_is_seen_wherever_it_is_held(holder):
+    def build():
+        class Model(Net):
+            mode = "plain"
+
+            def forward(self, x):
+                return mixed_if(self, x, "mixed" in (self.table["mode"], *self.modes, self.mode, mode))
+
+        model = Model()
+        model.table, model.modes = {"mode": "plain"}, []
+        return model
+
+    def loss(model, index):
+        nonlocal mode
+        now = {holder: "mixed"} if index == 2 else {}
+        model.table["mode"], model.modes = now.get("dict"), [now.get("list")]
+        model.__class__.mode, mode = now.get("class"), now.get("closure")
+        return model(batch(index)).square().mean()
+
+    mode = None
+    whole_with_warning(build, loss)
+
+
+def test_a_run_whose_results_are_dropped_leaves_the_running_statistics_alone(recwarn):
+    model = model_of(lambda net, x: net.norm(mixed_if(net, x, len(x) == 8)))()
+    model.norm = torch.nn.BatchNorm1d(8)
+    ddpfix.prepare(model.cuda(), device_ids=[0, 1])
+    for rows in (4, 8):
+        model(batch(0, rows, 8))
+    assert model.norm.num_batches_tracked == 2
+
+
+def test_a_mixing_factor_that_starts_at_one():
+    model = model_of(lambda net, x, share: net.first(share * x + (1 - share) * x.flip(0)))
+    whole_with_warning(model, lambda model, index: model(batch(index), 1 / (1 + index)).square().mean())
 
 
 def test_a_warm_up_that_runs_whole_does_not_keep_later_steps_whole():

@@ -14,7 +14,7 @@ import ddpfix
 from .parity import Net, batch, model_of, plain_loss, split_right, train, whole_with_warning
 
 pytestmark = pytest.mark.usefixtures("two_gpus")
-uniform = random.uniform
+uniform, rand = random.uniform, np.random.rand
 
 
 def seeded(forward):
@@ -32,6 +32,8 @@ def seeded(forward):
 FOR_THE_BATCH = {
     "random": lambda net, x: random.random(),
     "imported by name": lambda net, x: uniform(1, 2),
+    "numpy's by name": lambda net, x: float(rand()),
+    "distribution": lambda net, x: torch.distributions.Beta(2.0, 2.0).sample().item(),
     "numpy": lambda net, x: float(np.random.beta(2, 2)),
     "seeded numpy": lambda net, x: np.random.seed(3) or float(np.random.rand()),
     "cpu": lambda net, x: torch.rand(()).item(),
@@ -93,6 +95,28 @@ def test_noise_that_changes_nothing_does_not_excuse_a_mismatch():
         return mixed[torch.randperm(len(mixed), device=x.device)].square().mean()
 
     whole_with_warning(model_of(forward), lambda model, index: model(batch(index)))
+
+
+MIXING = {
+    "gate": lambda x: torch.where(torch.rand(len(x), 1, device=x.device) < 0.5, x.flip(0), x),
+    "shuffle": lambda x: x + x[torch.rand(len(x), device=x.device).argsort()],
+    "mask": lambda x: x.lerp(x.flip(0), torch.bernoulli(x.new_full((1, 8), 0.5))),
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_noise_that_mixes_the_samples_runs_whole(name):
+    whole_with_warning(model_of(lambda net, x: net.first(MIXING[name](x))))
+
+
+def test_a_coin_that_begins_later_is_shared_too():
+    def loss(model, index):
+        model.chance = 0.1 + index / 5
+        return plain_loss(model, index), random.random()
+
+    split_right(
+        seeded(lambda net, x: net.first(x) * (random.random() if net.chance > 0.4 else 1)), loss, steps=5
+    )
 
 
 def test_noise_does_not_excuse_a_layer_that_differs_before_it():

@@ -81,6 +81,11 @@ def test_recurrent_state_and_flattened_scores(batch_first, is_named, rows):
     split_right(lambda: WordModel(batch_first), loss, **options)
 
 
+def test_time_major_input_as_long_as_the_batch_beside_a_batch_first_mask():
+    model = model_of(lambda net, x, mask: net.first(x * mask.T[:, :, None]).cumsum(0))
+    split_right(model, lambda model, index: model(batch(index, 4, 4, 8), batch(9, 4, 4)).square().mean())
+
+
 def test_a_table_that_comes_before_the_batch():
     model = model_of(lambda net, table, x: net.first(x) @ table.T @ table)
     split_right(model, lambda model, index: model(batch(9, 5, 8), batch(index)).square().mean())

@@ -1,5 +1,6 @@
 """The script's other threads are left alone, and a trial leaves nothing behind."""
 
+import contextlib
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -121,6 +122,19 @@ def test_a_forward_that_calls_the_model_from_a_thread_of_its_own():
             return pool.submit(net, x[0, :1]).result(timeout=20)
 
     assert ddpfix.prepare(model_of(forward)().cuda())(batch(0, 1, 8)).shape == (8,)
+
+
+def test_a_caller_that_holds_a_lock_which_forward_takes():
+    def forward(net, x):
+        assert net.lock.acquire(timeout=10)
+        net.lock.release()
+        return net.first(x)
+
+    def loss(model, index):
+        with model.lock if index else contextlib.nullcontext():
+            return plain_loss(model, index)
+
+    assert "`lock`" in whole_with_warning(with_attributes(forward, lock=threading.RLock), loss)
 
 
 def _through_an_alias(net, x):

@@ -1,4 +1,4 @@
-"""Puts a plan into words."""
+"""Tells the user of a trial's plan, and applies `split=` to it."""
 
 from collections.abc import Callable, Collection
 
@@ -11,7 +11,7 @@ from .scatter import Scatter
 from .trial.stock_faults import line_of_forward
 
 
-def adopted(
+def report_and_choose(
     reporter: Reporter, model: nn.Module, scatter: Scatter, plan: SplitPlan, skip: Collection[str]
 ) -> SplitPlan:
     """Report a trial's plan. Returns the plan to follow, which is a split where `split=` insists."""
@@ -28,9 +28,9 @@ def adopted(
             )
 
     if isinstance(plan, RunWhole):
-        if plan.if_insisted is not None and not scatter.is_guess:
+        if plan.forced_split is not None and not scatter.is_guess:
             warn_unchecked(f"split= asks for {how}, but then {_why(plan)}.", reporter.advise)
-            return plan.if_insisted
+            return plan.forced_split
         action = "calls like this run whole on the first GPU. No split= or gather= was found that avoids it."
         fix = "launch with torchrun, or say that one GPU is enough with device_ids=[0]"
         problem = f"With {how}, {_why(plan)}."

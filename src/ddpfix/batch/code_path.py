@@ -1,6 +1,6 @@
 """Records which lines of forward run, so that a call can be told from another by what it does."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from torch.overrides import TorchFunctionMode
@@ -17,7 +17,7 @@ class PathRecorder(TorchFunctionMode):
     Sizes and the number of turns of a loop do not change the set. Another branch does.
     """
 
-    def __init__(self, on_finish: Callable[[CodePath], object]) -> None:
+    def __init__(self, on_finish: Callable[[CodePath], object] = id) -> None:
         super().__init__()
         self._on_finish = on_finish
         self._operations: set[Hashable] = set()
@@ -26,9 +26,11 @@ class PathRecorder(TorchFunctionMode):
         with self:
             return forward()
 
-    def finish(self) -> None:
-        """Call it once every replica has returned, and before anything is written. It may raise."""
-        self._on_finish(frozenset(self._operations))
+    def finish(self, draws: Iterable[Hashable] = ()) -> CodePath:
+        """Call it once every replica has returned, and before anything is written. `on_finish` may raise."""
+        path = frozenset(self._operations).union(draws)
+        self._on_finish(path)
+        return path
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

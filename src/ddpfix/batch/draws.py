@@ -12,7 +12,7 @@ import contextlib
 import random
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from ..reporting import Location, calling_line
 from ..stack import CallStack
 from ..torch_private.frames import is_in_checkpoint
+from ..torch_private.modules import DISTRIBUTION_SAMPLERS
 from ..utils import random_state
 from ..utils.interception import intercepting, original
 from .errors import NotForReplicas
@@ -32,7 +33,7 @@ _TAKE_A_GENERATOR = frozenset(
     bernoulli bernoulli_ binomial cauchy_ exponential_ geometric_ log_normal_ multinomial normal normal_
     poisson rand randint randn random_ randperm uniform_
     """.split()
-)
+).union(DISTRIBUTION_SAMPLERS)
 # These take no generator in older torch. Each fills an empty tensor by the method named here.
 _FILL_METHODS = {"rand_like": "uniform_", "randn_like": "normal_"}
 DROPOUTS = frozenset(
@@ -42,6 +43,7 @@ DROPOUTS = frozenset(
     """.split()
 )
 _TAKE_NO_GENERATOR = DROPOUTS | {"gumbel_softmax", "randint_like"}
+_HOST_MODULES = ("random", "numpy.random")
 _SEEDING = [
     *((module, name) for module in (torch, torch.random) for name in ("manual_seed", "seed")),
     *((torch.cuda, name) for name in ("manual_seed", "manual_seed_all")),
@@ -54,6 +56,7 @@ class Site(NamedTuple):
 
     source: str  # "random", "numpy.random", "cpu", "cuda", or the path of a generator that is held
     line: Location | None = None
+    function: str = ""
 
 
 _IN_CHECKPOINT = Site("checkpoint")
@@ -75,6 +78,10 @@ class DrawPlan:
         shared.discard(_IN_CHECKPOINT)
         return cls(frozenset(shared), frozenset(sites - shared))
 
+    def with_host_generators(self) -> "DrawPlan":
+        """For a call that may take a new branch, and draw there from a generator that no trial saw."""
+        return DrawPlan(self.shared | set(map(Site, (*_HOST_MODULES, "cpu"))), self.per_sample)
+
     def sources(self) -> set[str]:
         """The generators that replicas need copies of. Each has a GPU generator of its own already."""
         on_host = {site.source for site in self.per_sample} - {"cuda", _IN_CHECKPOINT.source}
@@ -88,6 +95,28 @@ def global_generators(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
         found["cuda"] = torch.cuda.default_generators[device.index]
     return found
+
+
+def _host_functions(sources: Container[str]) -> list[tuple[ModuleType, str]]:
+    """The functions of `random` and `numpy.random` that use their module's global generator."""
+    generators = global_generators(torch.device("cpu"))
+    modules = [sys.modules[name] for name in _HOST_MODULES if name in sources and name in generators]
+    return [
+        (each, name) for each in modules for name in each.__all__ if hasattr(generators[each.__name__], name)
+    ]
+
+
+@contextlib.contextmanager
+def watching_host_draws() -> Iterator[set[Site]]:
+    """For a call that runs whole: the same as `ReplicaDraws.host_sites`, with the real generators."""
+    sites = set()
+
+    def draw(module: ModuleType, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        sites.add(Site(module.__name__, calling_line(), name))
+        return original(module, name)(*args, **kwargs)
+
+    with intercepting(_host_functions(_HOST_MODULES), draw):
+        yield sites
 
 
 class CallDraws:
@@ -123,8 +152,8 @@ class ReplicaDraws(TorchFunctionMode):
         # By the id of the real generator: copies that begin at its state, and copies with another seed.
         self.shared_copies: dict[int, Any] = {}
         self.own_copies: dict[int, Any] = {}
-        self.sizes: dict[Site, list[Hashable]] = defaultdict(list)  # in a trial: of each draw
-        self.live_draws: list[Site] = []  # in a trial: those that were not held still, in order
+        self.sizes: dict[Site, list[Hashable]] = defaultdict(list)  # of each draw
+        self.real_draws: list[Site] = []  # those that were not replaced by fixed values, in order
         self.saved_states: list[torch.Tensor] = []  # in a trial: the generator states that forward asked for
         self._held = {path: self._copy_for(Site(path)) for path in call.held if path in call.generators}
         self.substitutes = {id(call.held[path]): copy for path, copy in self._held.items()}
@@ -132,12 +161,7 @@ class ReplicaDraws(TorchFunctionMode):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         sources, is_trial = self._call.generators, self._call.plan is None
-        functions = [
-            (module, name)
-            for module in (sys.modules[source] for source in ("random", "numpy.random") if source in sources)
-            for name in module.__all__
-            if hasattr(sources[module.__name__], name)
-        ]
+        functions = _host_functions(sources)
         uses_torch = "cpu" in sources or "cuda" in sources
         before = {path: random_state.digest(copy) for path, copy in self._held.items() if is_trial}
         try:
@@ -151,7 +175,7 @@ class ReplicaDraws(TorchFunctionMode):
             for path, digest in before.items():
                 if (after := random_state.digest(self._held[path])) != digest:
                     self.sizes[Site(path)].append(after)
-                    self.live_draws.insert(0, Site(path))
+                    self.real_draws.insert(0, Site(path))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -159,7 +183,7 @@ class ReplicaDraws(TorchFunctionMode):
         if not is_draw or kwargs.get("generator") is not None:
             return func(*args, **kwargs)
         device = _device_of_draw(args, kwargs)
-        site = self._site(device)
+        site = self._site(device, name)
         generator = self._copy_for(site)
         if generator is None or (name in _TAKE_NO_GENERATOR and device.type != "cuda"):
             result = func(*args, **kwargs)
@@ -171,16 +195,22 @@ class ReplicaDraws(TorchFunctionMode):
             getattr(result.detach(), _FILL_METHODS[name])(generator=generator)
         else:
             result = func(*args, **{**kwargs, "generator": generator})
-        self._log(site, _size_of(result), is_live=True)
+        self._log(site, _size_of(result), is_real=True)
         return result
 
-    def can_hold_still(self, generator: object) -> bool:
+    def host_sites(self) -> set[Site]:
+        """The lines that drew from `random` or NumPy. No torch mode sees those."""
+        return {site for site in self.sizes if site.source in _HOST_MODULES}
+
+    def can_replace(self, generator: object) -> bool:
         """Not a draw from a generator that forward made itself: its numbers may be the same on purpose."""
         return generator is None or any(generator is copy for copy in self._held.values())
 
-    def log_held_still(self, result: torch.Tensor, generator: object) -> None:
+    def log_replaced(self, name: str, result: torch.Tensor, generator: object) -> None:
         paths = [path for path, copy in self._held.items() if copy is generator]
-        self._log(Site(paths[0]) if paths else self._site(result.device), _size_of(result), is_live=False)
+        self._log(
+            Site(paths[0]) if paths else self._site(result.device, name), _size_of(result), is_real=False
+        )
 
     def _draw_on_host(
         self, module: ModuleType, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -191,13 +221,13 @@ class ReplicaDraws(TorchFunctionMode):
             state = original(module, name)(*args, **kwargs)
             self.saved_states += [] if is_in_checkpoint(CallStack()) else [state]
             return state
-        site = Site(module.__name__, calling_line())
+        site = Site(module.__name__, calling_line(), name)
         result = getattr(self._copy_for(site), name)(*args, **kwargs)
         sizes = [each if type(each) is int else _size_of(each) for each in (*args, *kwargs.values())]
-        self._log(site, (*sizes, _size_of(result)), is_live=True)
+        self._log(site, (*sizes, _size_of(result)), is_real=True)
         return result
 
-    def _site(self, device: torch.device) -> Site:
+    def _site(self, device: torch.device, name: str) -> Site:
         # A checkpoint draws again in backward, from the device's own generator and not from our copy.
         # So does a reversible layer, which saves the generator's state and then runs without a graph.
         may_draw_again = bool(self.saved_states) and not torch.is_grad_enabled()
@@ -205,12 +235,11 @@ class ReplicaDraws(TorchFunctionMode):
             if device.type != self._device.type:
                 raise NotForReplicas("forward draws on the CPU inside a checkpoint")
             return _IN_CHECKPOINT
-        return Site(device.type, calling_line())
+        return Site(device.type, calling_line(), name)
 
-    def _log(self, site: Site, size: Hashable, *, is_live: bool) -> None:
-        if self._call.plan is None:
-            self.sizes[site].append(size)
-            self.live_draws += [site] * is_live
+    def _log(self, site: Site, size: Hashable, *, is_real: bool) -> None:
+        self.sizes[site].append(size)
+        self.real_draws += [site] * is_real
 
     def _copy_for(self, site: Site) -> Any:
         """None where the draw is left to the real generator."""

@@ -1,7 +1,7 @@
 """After a call of someone else's DataParallel: keeps what the replicas wrote, and checks the split."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -59,7 +59,7 @@ class _FinishedCall:
     """One call, for the planner. The replicas have run already, so each `run_` only gathers their writes."""
 
     reading = Reading()
-    written_tensors = frozenset[str]()
+    written_tensors: Container[str] = ()
 
     def __init__(
         self, splits: ExternalSplits, located: LocatedModel, finished: Sequence[FinishedChunk], dim: int
@@ -85,7 +85,7 @@ class _FinishedCall:
         modes = torch.is_grad_enabled(), len(sizes), len(set(sizes)), 1 in sizes
         return signature_of(Scatter(self._arguments[0], {}, 1), self._located, modes, counters)
 
-    def reread(self, reading: Reading) -> bool:
+    def use_reading(self, reading: Reading) -> bool:
         return True
 
     def trial(self) -> SplitPlan:
@@ -104,11 +104,13 @@ class _FinishedCall:
             devices,
             scatter,
             {},
-            may_reread=False,
+            tries_other_readings=False,
             syncs_batch_norm=self._splits.syncs_batch_norm,
         )
-        # It is too late to run this call whole.
-        return plan if isinstance(plan, Verified) else replace(plan, is_provisional=False)
+        # It is too late to record this call's code path, or to run it whole.
+        if isinstance(plan, Verified):
+            return replace(plan, branches_on_values=False)
+        return replace(plan, is_provisional=False)
 
     def adopt(self, plan: SplitPlan) -> SplitPlan:
         return plan

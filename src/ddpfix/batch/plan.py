@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from ..replicas.replica import ALL_PATHS
 from ..reporting import Finding, Location
+from .code_path import CodePath
 from .draws import DrawPlan
 from .gather.learned import GatherRules
 from .scatter import Reading
@@ -25,6 +26,7 @@ class Verified:
     stock_faults: tuple[Finding, ...]  # what stock DataParallel would have got wrong
     inputs_given_gradients: tuple[int, ...]  # forward calls `requires_grad_()` on these
     notes: tuple[str, ...]
+    code_path: CodePath  # of the chunks that were checked
     branches_on_values: bool  # forward draws on the host or reads a tensor, so its code path may change
     repeats_work: bool = False  # every replica runs every layer on all the samples
     unchecked: str = ""  # what the trial could not compare, of which the user is warned
@@ -61,7 +63,7 @@ class RunWhole:
     path: str = ""  # of the result or the write that `reason` is about
     location: Location | None = None
     _: KW_ONLY
-    if_insisted: Unverified | None = None  # the split does run, and gives the right shapes
+    forced_split: Unverified | None = None  # for `split=`: set if the split runs and gives the right shapes
     is_provisional: bool = False  # this call changes the model, so the next trial may go differently
 
 

@@ -1,7 +1,16 @@
-"""The one loop that decides how a call runs: use the cached plan, else run a trial, and retry on failure."""
+"""Decides how each call runs: by a cached plan, or else after a trial.
+
+1. `Planner.run` finds the cache entry for the call's signature.
+2. If the signature does not settle the kind of call, `_run_tentatively` runs it by a similar call's plan and
+   records its code path. Where the path belongs to another kind, the results are dropped.
+3. `_run` handles a call of known kind. It uses the entry's plan, and runs a trial if there is none, if one
+   is due, or if the split fails.
+
+Dropping results and running again is safe, since nothing is written until the results are gathered.
+"""
 
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -16,7 +25,6 @@ from .plan_cache import CacheEntry, PlanCache
 from .scatter import Reading
 from .signature import CallSignature
 
-ONE_SAMPLE = "the batch has one sample"
 _MAX_RETRIES = 20
 _MAX_STRUCTURES = 512
 
@@ -33,11 +41,11 @@ class PlannedCall(Protocol):
     """One call, as the planner needs it from an engine."""
 
     reading: Reading
-    written_tensors: frozenset[str]  # after `run_split`: the paths of the tensors that were written in place
+    written_tensors: Container[str]  # after `run_split`: the paths of the tensors that were written in place
 
     def signature(self) -> CallSignature: ...
 
-    def reread(self, reading: Reading) -> bool:
+    def use_reading(self, reading: Reading) -> bool:
         """Find the batch in another way. False, with no change, if that gives fewer than two chunks."""
 
     def trial(self) -> SplitPlan: ...
@@ -54,7 +62,7 @@ class PlannedCall(Protocol):
 
 
 class _OtherKind(Exception):
-    """A call that borrowed a plan took another kind's code path, or is due for a trial."""
+    """A call that ran by a similar call's plan took another kind's code path, or is due for a trial."""
 
 
 class Planner:
@@ -73,13 +81,13 @@ class Planner:
         entry = exact or cache.nearest(signature)
         plan = entry.plan
         reading = Reading() if plan is None or isinstance(plan, RunWhole) else plan.reading
-        if call.reading == Reading() and reading != Reading() and call.reread(reading):
+        if call.reading == Reading() and reading != Reading() and call.use_reading(reading):
             return self.run(call)  # the chunk sizes, and so the signature, depend on the reading
         if exact is not None and not cache.branches_on_values:
             return self._run(call, exact)
         if plan is not None:
             with contextlib.suppress(_OtherKind):
-                return self._run_borrowed(call, cache, signature, entry, plan)
+                return self._run_tentatively(call, cache, signature, entry, plan)
         return self._run(call, cache.exact(signature) or cache.new_entry(signature))
 
     def _run(self, call: PlannedCall, entry: CacheEntry) -> Any:
@@ -108,13 +116,15 @@ class Planner:
         entry, plan = self._adopt(call, entry, plan)
         if not isinstance(plan, RunWhole):
             try:
-                return self._run_split(call, entry, plan, _first_recorder(entry), is_last_try=True)
+                return self._run_split(
+                    call, entry, plan, _recorder_after_trial(entry, plan), is_last_try=True
+                )
             except SplitFailed as failure:
                 plan = failure.fallback
             self._adopt(call, entry, plan)
         return call.run_whole(plan, _first_recorder(entry))
 
-    def _run_borrowed(
+    def _run_tentatively(
         self,
         call: PlannedCall,
         cache: PlanCache,
@@ -147,8 +157,6 @@ class Planner:
         *,
         is_last_try: bool,
     ) -> Any:
-        if not call.reread(plan.reading):
-            return call.run_whole(RunWhole(ONE_SAMPLE), None)
         result = call.run_split(plan, recorder, is_last_try=is_last_try)
         if isinstance(plan, Unverified) and not plan.has_run and entry.plan is plan:
             entry.plan = replace(
@@ -176,11 +184,12 @@ class Planner:
         """Report and keep a new plan. Returns the entry that later calls of this kind will end up at."""
         if not isinstance(plan, RunWhole) and plan.reading != call.reading:
             entry.plan = plan
-            call.reread(plan.reading)
+            call.use_reading(plan.reading)
             entry = self._entry_for(call)
         plan = call.adopt(plan)
         if isinstance(plan, Verified) and plan.branches_on_values:
             self._cache_for(entry.signature).branches_on_values = True
+            entry.paths = {plan.code_path}
         if not (isinstance(plan, Unverified) and plan.basis is Basis.FORWARD_RAISES):
             entry.plan = plan
         return entry, plan
@@ -204,6 +213,19 @@ class Planner:
 def _first_recorder(entry: CacheEntry) -> PathRecorder | None:
     """Recording costs time on each operation, so an entry's own calls record only its first path."""
     return None if entry.paths else PathRecorder(entry.paths.add)
+
+
+def _recorder_after_trial(entry: CacheEntry, plan: Verified | Unverified) -> PathRecorder | None:
+    """Where values choose the branches, the call has to take the ones that its trial has just checked."""
+    if not (isinstance(plan, Verified) and plan.branches_on_values):
+        return _first_recorder(entry)
+
+    def check(path: CodePath) -> None:
+        if path != plan.code_path:
+            entry.paths = {path}
+            raise SplitFailed(RunWhole("forward takes a branch that its trial did not reach"))
+
+    return PathRecorder(check)
 
 
 def _is_due_for_a_trial(plan: SplitPlan, calls: int) -> bool:

@@ -27,7 +27,7 @@ RUNS_WHOLE = Rule(
 UNCHECKED_SPLIT = Rule(
     name="unchecked-split",
     what="A call is split, though no trial has shown that this gives the one-device result.",
-    why="The whole batch does not fit on one GPU, the model draws noise that a trial cannot hold still, "
+    why="The whole batch does not fit on one GPU, the model draws noise that a trial cannot replace, "
     "or split= insists.",
     example="actions = torch.multinomial(probabilities, 1)",
     remedy='If the samples are independent, pass skip=("unchecked-split",). If not, pass strategy="none".',

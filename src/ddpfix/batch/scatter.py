@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 from collections.abc import Hashable, Iterator, Mapping
-from enum import Enum
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from ..replicas.replica import Isolated, Replica
 from ..replicas.tensor_copies import MAX_KEPT_ELEMENTS
 from ..replicas.writes import ARGUMENT_PREFIX, TrackedTensor
 from ..utils.devices import input_filter
-from ..utils.trees import ATOMS, Attribute, map_tensors, parts_of, rebuilt, tensors_in
+from ..utils.trees import ATOMS, Attribute, map_tensors, parts_of, plain_value, rebuilt, tensors_in
 
 _MAX_DEPTH = 12
 _CHANNELS = (1, 3)
@@ -101,6 +100,7 @@ class Scatter:
         self.dims: dict[str, int] = {}  # by the path of each part that is divided
         self.is_guess = False  # `split=` does not name every such part
         self.constants: list[Hashable] = []  # they may choose a branch, or be new on every call
+        self.details: list[Hashable] = []  # the same, of shapes and of the items in lists
         layout = tuple((root.path, self._decide(root, ())) for root in self._roots)
         breaks_pairs = self.batch_size % 2 == 0 and any(size % 2 for size in self.sizes)
         chunking = (count, len(set(self.sizes)) == 1, 1 in self.sizes, breaks_pairs, self._pads_differently())
@@ -193,12 +193,17 @@ class Scatter:
             self.dims[part.path] = part.dim
             self.is_guess |= not part.is_named
         if isinstance(value, torch.Tensor):
+            self.details.append(None if value.is_nested else value.shape)
             return part.dim, value.dim(), value.dtype, value.is_cuda
         if part.parts and part.dim is None and not _is_plain_list(value):
             self.constants.append(tuple(key for key in part.parts if type(key) in (str, int, Attribute)))
             structures = (self._decide(each, (*above, id(part))) for each in part.parts.values())
             return type(value).__qualname__, *(structure for structure, _ in groupby(structures))
-        self.constants += _constants_in(value)
+        if _is_plain_list(value):
+            items = map(plain_value, value)
+            self.details.append(tuple(items) if part.dim is None else frozenset(items))
+        elif (constant := _constant_of(value)) is not None:
+            self.constants.append(constant)
         return part.dim, type(value).__qualname__, value is True
 
     def _pads_differently(self) -> bool:
@@ -232,11 +237,16 @@ class Scatter:
             )
         return _length(part) == self.batch_size
 
+    def samples(self, index: int | None) -> range:
+        """Those of one chunk, or all of them for None."""
+        if index is None:
+            return range(self.batch_size)
+        return range(sum(self.sizes[:index]), sum(self.sizes[: index + 1]))
+
     def chunk(self, index: int | None, replica: Replica) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """One replica's arguments, or all of them for None. Forward may write them: they are copies."""
-        span = slice(0, self.batch_size)
-        if index is not None:
-            span = slice(sum(self.sizes[:index]), sum(self.sizes[: index + 1]))
+        samples = self.samples(index)
+        span = slice(samples.start, samples.stop)
         made: dict[int, Any] = {}
         values = [self._chunk_of(argument, span, replica, made) for argument in self._roots]
         count = len(self.arguments.args)
@@ -304,15 +314,11 @@ def _looks_like_samples(holder: _Part, first: _Part, tensors: list[_Part]) -> bo
     return are_images or has_other_lengths or (len(items) in outside and len(first.value) not in outside)
 
 
-def _constants_in(value: Any) -> list[Hashable]:
+def _constant_of(value: Any) -> Hashable:
     """What a branch of forward may test, of a value that holds no tensor."""
-    if type(value) in (int, str, float) or isinstance(value, Enum):
-        return [value]
     if callable(value):  # a loss function or a layer, which is new on every call if it is a closure
-        return [getattr(value, "__code__", None) or getattr(value, "__qualname__", type(value).__qualname__)]
-    if _is_plain_list(value) and all(type(item) is str for item in value):
-        return [frozenset(value)]
-    return []
+        return getattr(value, "__code__", None) or getattr(value, "__qualname__", type(value).__qualname__)
+    return plain_value(value)
 
 
 def _has_dim(part: _Part) -> bool:

@@ -1,46 +1,63 @@
 """What makes two calls the same kind of call, so that one plan serves both."""
 
+import threading
 from collections.abc import Container, Hashable, Iterator
 from enum import EnumMeta
 from typing import Any, NamedTuple
 
+from ..inspection.edges import contents_of
 from ..inspection.kinds import Kind
 from ..replicas.plan import LocatedModel
-from ..utils.trees import attributes_of
+from ..utils.trees import attributes_of, plain_value
 from .scatter import Scatter
 
-_MAX_SETTINGS_IN_A_DICT = 64
+_MAX_ITEMS = 64
 _SETTING_TYPES = frozenset({bool, int, float, str})
+_REENTRANT_LOCK = type(threading.RLock())
+_NAMED_TYPES = _SETTING_TYPES | {_REENTRANT_LOCK}
 
 
 class CallSignature(NamedTuple):
     """The key of a plan. It holds no tensor and no part of the model."""
 
-    structure: Hashable  # of the arguments and of the model, with their booleans and torch's modes
-    values: tuple[Hashable, ...]  # their numbers and names, which may choose a branch or be new on every call
-    choices: (
-        Hashable  # the part of those that earns a trial: no counters, and of a float only whether it is 0
-    )
+    # The types and ranks of the arguments, the model's graph, their booleans, and torch's modes.
+    structure: Hashable
+    # Their numbers, names and lengths. Any of these may choose a branch, or be new on every call.
+    values: tuple[Hashable, ...]
+    # The values for which a change is worth a trial at once: named settings, and whether a float is 0 or 1.
+    choices: Hashable
 
 
 def signature_of(
     scatter: Scatter, located: LocatedModel, modes: Hashable, counters: Container[str]
 ) -> CallSignature:
     """`counters` names the attributes that forward itself writes."""
-    switches, settings, counts = [], list(scatter.constants), []
-    for name, value in _settings(located):
+    switches, settings, details = [], list(scatter.constants), [*scatter.details, *_unnamed_values(located)]
+    for name, value in _named_values(located):
         if type(value) is bool:
             switches.append(value)
+        elif type(value) is _REENTRANT_LOCK:
+            switches.append(_is_held(value))
         elif name not in counters:
             settings.append(value)
         elif name in located.plan.read_names:
-            counts.append(value)
+            details.append(value)
     structure = scatter.structure, located.plan.signature, tuple(switches), modes
-    choices = tuple([value == 0 if type(value) is float else value for value in settings])
-    return CallSignature(structure, (*settings, *counts), choices)
+    choices = tuple([(value == 0, value == 1) if type(value) is float else value for value in settings])
+    return CallSignature(structure, (*settings, *details), choices)
 
 
-def _settings(located: LocatedModel) -> Iterator[tuple[Any, Any]]:
+def held_lock(located: LocatedModel) -> str | None:
+    """The name of a reentrant lock that forward can reach and this thread holds. Replicas would block."""
+    locks = ((name, value) for name, value in _named_values(located) if type(value) is _REENTRANT_LOCK)
+    return next((name for name, lock in locks if _is_held(lock)), None)
+
+
+def _is_held(lock: Any) -> bool:
+    return lock._is_owned()
+
+
+def _named_values(located: LocatedModel) -> Iterator[tuple[Any, Any]]:
     """The plain values in the modules, in the objects that they hold, and in the globals that code names."""
     plan, objects = located
     for index, (node, held) in enumerate(zip(plan.nodes, objects, strict=True)):
@@ -48,12 +65,24 @@ def _settings(located: LocatedModel) -> Iterator[tuple[Any, Any]]:
             items = vars(held).items()
         elif node.kind is Kind.OBJECT:
             items = attributes_of(held).items()
-        elif node.kind is Kind.DICT and len(held) <= _MAX_SETTINGS_IN_A_DICT:
+        elif node.kind is Kind.DICT and len(held) <= _MAX_ITEMS:
             items = {name: value for name, value in dict.items(held) if type(value) is bool}.items()
         elif index in plan.named_globals:
             items = {name: held.__globals__.get(name) for name in plan.named_globals[index]}.items()
         else:
             continue
         yield from [
-            item for item in items if type(item[1]) in _SETTING_TYPES or type(type(item[1])) is EnumMeta
+            item for item in items if type(item[1]) in _NAMED_TYPES or type(type(item[1])) is EnumMeta
         ]
+
+
+def _unnamed_values(located: LocatedModel) -> Iterator[Hashable]:
+    """The plain values in small containers, closures, classes and Python modules that forward reads."""
+    plan, objects = located
+    for index in plan.read_containers:
+        kind, held = plan.nodes[index].kind, objects[index]
+        held = contents_of(held) if kind is Kind.CELL else held
+        if len(held) <= _MAX_ITEMS:
+            yield tuple(map(plain_value, list(dict.values(held) if isinstance(held, dict) else held)))
+    for space, name in plan.read_in_namespaces:
+        yield plain_value(getattr(space(), "__dict__", {}).get(name))

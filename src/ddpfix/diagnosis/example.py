@@ -159,6 +159,6 @@ def _try_splitting(
         reporter.note("The example's call changes the model, so its first trial split says little.")
     else:
         scatter = scatter if isinstance(plan, RunWhole) else scatter.with_reading(plan.reading)
-        advice.adopted(reporter, model, scatter, plan, options.skip)
+        advice.report_and_choose(reporter, model, scatter, plan, options.skip)
     for path in plan.written_paths if isinstance(plan, Verified) else ():
         patcher.on_write(model, path)

@@ -62,7 +62,9 @@ class EngineContext:
         self.options, self.reporter = options, reporter
         self.patcher = Patcher(reporter, options.skip)
         self.observers = [found for each in INTEGRATIONS if (found := each.observer(reporter, options.skip))]
-        self.unsupported: Unsupported | None = None  # written by the session alone
+        # The session alone writes these two.
+        self.unsupported: Unsupported | None = None
+        self.has_had_call = False
         self.batch_norm: RankBatchNorm | None = None  # set by the DDP engine, under `sync_batch_norm=True`
         self.small_batches = SmallBatchWatcher(reporter, options.skip)
 

@@ -10,7 +10,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -19,21 +19,21 @@ from torch import nn
 from ..batch import advice
 from ..batch.chunk import ChunkResult, in_threads, run_chunk
 from ..batch.code_path import PathRecorder
-from ..batch.draws import CallDraws, ReplicaDraws, distinct_gpu_noise
+from ..batch.draws import CallDraws, ReplicaDraws, distinct_gpu_noise, watching_host_draws
 from ..batch.gather.guessed import GuessingGatherer
 from ..batch.gather.learned import RuleGatherer
 from ..batch.gather.ops import CannotGather
 from ..batch.gather.reductions import ReductionTrace
 from ..batch.gather.writes import GatheredWrites, gather_writes, written_tensors
 from ..batch.plan import Basis, RunWhole, SplitPlan, Unverified, Verified
-from ..batch.planner import ONE_SAMPLE, Planner, SplitFailed
+from ..batch.planner import Planner, SplitFailed
 from ..batch.rules import TRIAL_SPLIT, UNCOMPILED_REPLICAS
 from ..batch.scatter import Arguments, Reading, Scatter
 from ..batch.signature import CallSignature, signature_of
 from ..batch.trial.trial import run_trial
 from ..batch_norm.replicas import ReplicaBarrier, statistics_undone_on_error
 from ..replicas.building import keep_unused_gradients_none, replicas_of
-from ..replicas.replica import Attached, making_replicas
+from ..replicas.replica import ALL_PATHS, Attached, making_replicas
 from ..reporting import Layout
 from ..reporting.locations import line_of
 from ..torch_private.frames import is_in_compiled_call
@@ -70,6 +70,8 @@ class DataParallelEngine(Engine):
         if self.context.unsupported is None:
             self.usage.expect(0 if is_copy else len(self._placement.place_at_prepare(model)))
             self._may_split = self._placement.may_split()
+            if self._may_split:
+                self.usage.watch_for_bypass(model, lambda: self.context.has_had_call)
 
     def accepts(self, call: Call) -> bool:
         if not call.is_batched or self.context.unsupported is not None:
@@ -153,6 +155,9 @@ class DataParallelEngine(Engine):
         call.args, call.kwargs = move_inputs((call.args, call.kwargs), call.devices[0])
         return self._whole.run(call)
 
+    def teardown(self) -> None:
+        self.usage.stop_watching()
+
     def is_multi_device(self) -> bool:
         return self._may_split
 
@@ -174,13 +179,13 @@ class _SplitCall:
         self._may_try = TRIAL_SPLIT not in self._options.skip
         self.located = self._patcher.locate(call.model)
         self.reading = scatter.reading
-        self.written_tensors: frozenset[str] = frozenset()
+        self.written_tensors: Container[str] = ALL_PATHS
 
     def signature(self) -> CallSignature:
         modes = self._call.method, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
         return signature_of(self._scatter, self.located, modes, self._planner.written_names)
 
-    def reread(self, reading: Reading) -> bool:
+    def use_reading(self, reading: Reading) -> bool:
         scatter = self._scatter.with_reading(reading)
         if len(scatter.sizes) > 1:
             self._scatter, self.reading = scatter, reading
@@ -205,14 +210,18 @@ class _SplitCall:
             )
 
     def adopt(self, plan: SplitPlan) -> SplitPlan:
-        return advice.adopted(self._reporter, self._call.model, self._scatter, plan, self._options.skip)
+        return advice.report_and_choose(
+            self._reporter, self._call.model, self._scatter, plan, self._options.skip
+        )
 
     def run_whole(self, plan: RunWhole, recorder: PathRecorder | None) -> Any:
-        idle = _SMALL_BATCH if plan.reason == ONE_SAMPLE else None
-        forward = functools.partial(self._engine.run_forward_whole, self._call, idle)
-        result = forward() if recorder is None else recorder.run(forward)
-        if recorder is not None:
-            recorder.finish()
+        forward = functools.partial(self._engine.run_forward_whole, self._call, None)
+        if recorder is None:
+            result = forward()
+        else:
+            with watching_host_draws() as sites:
+                result = recorder.run(forward)
+            recorder.finish(sites)
         if plan.is_provisional:
             self.located = self._patcher.locate(self._call.model)
         return result
@@ -220,16 +229,22 @@ class _SplitCall:
     def run_split(
         self, plan: Verified | Unverified, recorder: PathRecorder | None, *, is_last_try: bool
     ) -> Any:
+        if not self.use_reading(plan.reading):
+            return self._engine.run_forward_whole(self._call, _SMALL_BATCH)
         call, scatter = self._call, self._scatter
         devices = call.devices[: len(scatter.sizes)]
-        call_draws = CallDraws(devices[0], {**self.located.generators(), **scatter.generators()}, plan.draws)
+        draw_plan = (
+            plan.draws.with_host_generators() if recorder and isinstance(plan, Verified) else plan.draws
+        )
+        call_draws = CallDraws(devices[0], {**self.located.generators(), **scatter.generators()}, draw_plan)
         draws = [ReplicaDraws(call_draws, index, device) for index, device in enumerate(devices)]
-        is_synced = self._options.sync_batch_norm
-        with statistics_undone_on_error(call.model) if is_synced else contextlib.nullcontext():
+        # The first replica updates the model's own running statistics, and its results may yet be dropped.
+        may_be_dropped = self._options.sync_batch_norm or recorder is not None
+        with statistics_undone_on_error(call.model) if may_be_dropped else contextlib.nullcontext():
             chunks = self._run_replicas(plan, devices, draws, recorder)
             self._check_errors(chunks, must_raise=is_last_try and isinstance(plan, Unverified))
             if recorder is not None:
-                recorder.finish()
+                recorder.finish(site for each in draws for site in each.host_sites())
             result, writes = self._gather(chunks, plan)
         self._planner.apply(writes, call.model)
         call_draws.advance(draws)
@@ -265,7 +280,7 @@ class _SplitCall:
                     forward = functools.partial(getattr(root, call.method), *args, **kwargs)
                     forward = functools.partial(recorder.run, forward) if recorder else forward
                     trace = None if verified and not verified.needs_trace else ReductionTrace()
-                    modes = [draws[index].active()] if plan.draws.sources() else []
+                    modes = [draws[index].active()] if recorder or plan.draws.sources() else []
                     modes = [barrier.synced(index, root), *modes] if barrier else modes
                     job = functools.partial(run_chunk, patcher, replica, forward, trace, modes)
                     job = functools.partial(job, may_suspend_modes=bool(verified) and not recorder)

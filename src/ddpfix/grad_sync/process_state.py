@@ -33,7 +33,7 @@ class PreparedModel(Protocol):
 
 
 class ProcessState:
-    """What the models of one process share. There is one instance, `PROCESS`, and no other global state.
+    """What the models of one process share. There is one instance, `PROCESS`, and the exchange has no other.
 
     It exists because one backward pass may reach several models, in several groups, and ends only once. It
     keeps no model alive. While any model is registered, it has a post-step hook on all optimizers.

@@ -1,1 +1,1 @@
-"""Reads a model's object references and bytecode, and changes nothing."""
+"""Reads a model's object references and bytecode, and changes nothing in the model."""

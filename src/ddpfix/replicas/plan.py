@@ -1,5 +1,6 @@
 """Which of the objects that a model holds each replica needs its own copy of."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
@@ -10,9 +11,11 @@ from ..inspection.bytecode import decoded, names_in
 from ..inspection.edges import edges_of
 from ..inspection.graph import CLASS_KEY, ModelGraph, Node, class_of, name_of
 from ..inspection.kinds import Kind, is_library_class, is_users
+from ..inspection.namespaces import namespaces_of
 from ..torch_private.modules import is_compiled
 
 _CODE = (Kind.FUNCTION, Kind.MODULE)
+_CONTAINERS = (Kind.DICT, Kind.LIST, Kind.TUPLE, Kind.SET, Kind.CELL)
 _MUTABLE = (Kind.MODULE, Kind.OBJECT, Kind.DICT, Kind.LIST, Kind.SET)
 _MAX_COPIED_ITEMS = 100_000
 _SMALL = 64
@@ -48,6 +51,16 @@ class CopyPlan:
         # The first replica shares the model's weights, and a write through `.data` advances no version.
         self.compared_names = set(_names_written_in_place(graph))
         self.read_names = set(_names_read(graph))
+        self.read_containers = [
+            index for index in graph.used_holders(*_CONTAINERS) if self._is_read(graph, index)
+        ]
+        self.read_in_namespaces = [
+            (weakref.ref(space), name)
+            for space in namespaces_of(graph)
+            if type(space).__weakrefoffset__
+            for name in sorted(self.read_names & vars(space).keys())
+            if not callable(vars(space)[name])
+        ]
         self.named_globals = {
             index: sorted(decoded(value.__code__).globals)
             for index, (node, value) in enumerate(zip(self.nodes, graph.objects, strict=True))
@@ -82,6 +95,11 @@ class CopyPlan:
                 elif objects[child] is not edges[key]:
                     return None
         return objects if len(set(map(id, objects))) == len(objects) else None
+
+    def _is_read(self, graph: ModelGraph, index: int) -> bool:
+        """Whether the user's code names the innermost attribute or variable that leads to the node."""
+        names = [name for step in graph.ancestry(index) if (name := name_of(self.nodes[step].key))]
+        return bool(names) and names[-1] in self.read_names
 
     def _is_plain_module(self, index: int, copied: Container[int]) -> bool:
         node = self.nodes[index]

@@ -8,16 +8,14 @@ The rest is put back afterwards, and only where forward's bytecode writes it.
 import copy
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from ..inspection.bytecode import decoded
 from ..inspection.edges import contents_of
 from ..inspection.graph import ModelGraph
-from ..inspection.kinds import Kind, is_library_class, is_users, kind_of
-from ..inspection.ownership import is_users_module
-from ..inspection.reach import Reached, variables_of
-from ..torch_private.modules import children_of
+from ..inspection.kinds import Kind, is_users, kind_of
+from ..inspection.namespaces import namespaces_of
 from ..utils.random_state import digest, saved_state
 from ..utils.trees import attributes_of, is_plain_entry
 from .plan import CopyPlan, LocatedModel, changed_names
@@ -98,44 +96,12 @@ def _behind_namespaces(graph: ModelGraph) -> Iterator[_Named]:
     stored = {each.stored_attribute for each in statements if each.stored_attribute}
     stored.update(text for each in statements if "setattr" in each.names for text in each.strings)
     changed = set(changed_names(graph))
-    # Any function may get at the class of a module or a helper, through `type()`.
-    classes = (held for node, held in zip(graph.nodes, graph.objects, strict=True) if node.kind is Kind.CLASS)
-    spaces = [base for kind in classes for base in kind.__mro__ if _is_users_namespace(base)]
-    spaces += [space for reached in code for space in _namespaces_named_by(reached)]
-    for space in {id(space): space for space in spaces}.values():
+    for space in namespaces_of(graph):
         label = getattr(space, "__name__", type(space).__name__)
         yield from (_Named(f"{label}.{name}", space, name) for name in stored)
         for name, value in list(vars(space).items()):
             if name in changed or (name in graph.names and kind_of(value) is Kind.GENERATOR):
                 yield _Named(f"{label}.{name}", value)
-
-
-def _namespaces_named_by(reached: Reached) -> Iterator[Any]:
-    """The user's classes and Python modules that it names, and the objects that it reaches through them."""
-    known = variables_of(reached)
-    for load in decoded(reached.function.__code__).loads:
-        value, is_behind_namespace = known.get(load.chain[0]), False
-        for name in (*load.chain[1:], ""):
-            is_object = kind_of(value) is Kind.OBJECT and hasattr(value, "__dict__")
-            if _is_users_namespace(value) or (is_behind_namespace and is_object):
-                is_behind_namespace = True
-                yield value
-            value = _attribute(value, name)
-
-
-def _attribute(value: Any, name: str) -> Any:
-    if _is_users_namespace(value):
-        return vars(value).get(name)
-    kind = kind_of(value)
-    if kind is Kind.MODULE and name in children_of(value):
-        return children_of(value)[name]
-    return attributes_of(value).get(name) if kind in (Kind.MODULE, Kind.OBJECT) else None
-
-
-def _is_users_namespace(value: Any) -> bool:
-    if type(value) is ModuleType:
-        return is_users_module(value)
-    return issubclass(type(value), type) and not is_library_class(value)
 
 
 def _held_by(callback: Any) -> Iterator[Any]:

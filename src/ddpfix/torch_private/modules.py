@@ -25,6 +25,7 @@ FORMER_PARAMETERS = "_former_parameters"
 IS_REPLICA = "_is_replica"
 NAMED_MEMBERS = "_named_members"
 CALL = "_call_impl"
+DISTRIBUTION_SAMPLERS = ("_sample_dirichlet", "_standard_gamma")
 PACK_SEQUENCE = "_pack_padded_sequence"
 PAD_SEQUENCE = "_pad_packed_sequence"
 REPLICATE = "_replicate_for_data_parallel"

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import enum
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ ATOMS = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, torch.dtype, torch.device, torch.Size}
 )
 HEAP_TYPE = 1 << 9  # the flag of a class that is written in Python
+_IMMUTABLE_TYPE = 1 << 8  # the heap types of C extensions have this one too
 _MAX_DEPTH = 32
 
 
@@ -52,7 +53,9 @@ def _is_record(value: object) -> bool:
 
 def is_plain_class(kind: type) -> bool:
     """Whether a copy of an instance's attributes is a full copy: it has no finaliser, and no state in C."""
-    is_all_python = kind is not object and all(base.__flags__ & HEAP_TYPE for base in kind.__mro__[:-1])
+    is_all_python = kind is not object and all(
+        base.__flags__ & (HEAP_TYPE | _IMMUTABLE_TYPE) == HEAP_TYPE for base in kind.__mro__[:-1]
+    )
     has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
     return (
         bool(is_all_python and has_attributes)
@@ -152,6 +155,14 @@ def _mapped(
             result = rebuilt(value, changed)
     done[id(value)] = value, result
     return result
+
+
+def plain_value(value: Any) -> Hashable:
+    """A number, a string or an enum member, with NumPy's scalars as Python's. None for anything else."""
+    kind = type(value)
+    if kind in (bool, int, float, str) or issubclass(kind, enum.Enum):
+        return value
+    return value.item() if kind.__module__ == "numpy" and getattr(value, "shape", None) == () else None
 
 
 def is_plain_entry(value: Any) -> bool:

@@ -23,29 +23,35 @@ from ..draws import DROPOUTS, ReplicaDraws
 from ..errors import NotForReplicas
 from .bounds import check_indices
 from .layers import LayerOutputs
+from .noise import DRAWS, FixedNoise
 
 _RECURRENT = frozenset({"gru", "lstm", "rnn_relu", "rnn_tanh"})
-_NOISE = frozenset(
-    """
-    bernoulli bernoulli_ exponential_ normal normal_ rand rand_like randint randn randn_like randperm
-    uniform_
-    """.split()
-)
 _NOISY = (
     DROPOUTS
     | _RECURRENT
-    | _NOISE
+    | DRAWS
     | {"batch_norm", "multi_head_attention_forward", "scaled_dot_product_attention"}
 )
-_READING = ("__bool__", "__float__", "__index__", "__int__", "equal", "item", "tolist")
+_READING = (
+    "__bool__",
+    "__float__",
+    "__index__",
+    "__int__",
+    "__array__",
+    "__contains__",
+    "allclose",
+    "equal",
+    "item",
+    "numpy",
+    "tolist",
+)
 _CHOOSING = ("argmax", "argmin")
 _MAX_DRAWS = 10_000
-_GOLDEN = 0.6180339887
 _BATCH_NORM = inspect.signature(nn.functional.batch_norm)
 
 
 class DeterministicMode(TorchFunctionMode):
-    """For one run of a trial: no dropout, the whole batch's statistics, and one number for each noise draw.
+    """For one run of a trial: no dropout, the whole batch's statistics, and fixed values for noise.
 
     It also records what the comparison needs, and raises `NotForReplicas` for what no replica can do.
     """
@@ -54,6 +60,7 @@ class DeterministicMode(TorchFunctionMode):
         self,
         draws: ReplicaDraws,
         whole: "DeterministicMode | None",
+        samples: range,
         runs_backward: bool,
         syncs_batch_norm: bool,
     ) -> None:
@@ -65,7 +72,7 @@ class DeterministicMode(TorchFunctionMode):
         self._detached = WeakIdKeyDictionary()  # the tensors that were computed from a detached activation
         self.weights: Mapping[int, int] = {}  # each weight's number, by the id of the replica's copy
         self.tolerance = 0.0
-        self.noise_count = 0
+        self.noise: FixedNoise = FixedNoise(samples, whole.noise if whole else None)
         self.statistics: list[Any] = []  # the variance, the mean and the count of each batch norm
         self.changes_gradients = False  # forward hooks a tensor, or computes with one that it has detached
         self.reads_values = False  # the model's own code turns a tensor into a Python number
@@ -112,13 +119,13 @@ class DeterministicMode(TorchFunctionMode):
             self.reads_values = (line := calling_line()) is not None and is_users_file(line.file)
         output = result[0] if type(result) is tuple and result else result
         if name in _CHOOSING and operands:  # a wrong split may leave the choices as they are
-            self.layers.add(name, operands[0], len(self._draws.live_draws))
+            self.layers.add(name, operands[0], len(self._draws.real_draws))
         if not isinstance(output, torch.Tensor):
             return
         if output.dtype in TOLERANCES and output.numel() > 1:
             self.tolerance = max(self.tolerance, TOLERANCES[output.dtype])
         if numbers := tuple(self.weights[id(each)] for each in operands if id(each) in self.weights):
-            self.layers.add((name, numbers), output, len(self._draws.live_draws))
+            self.layers.add((name, numbers), output, len(self._draws.real_draws))
         if name in ("detach", "data") and operands[0].grad_fn is not None:
             self._detached[output] = None
         elif (
@@ -132,14 +139,14 @@ class DeterministicMode(TorchFunctionMode):
             values = args[0] if args else kwargs["input"]
             is_on = kwargs.get("training") and kwargs.get("p")
             if is_on and values.is_cuda and self._is_in_forward:
-                self._draws.log_held_still(values, None)
+                self._draws.log_replaced(name, values, None)
             # A weight that was dropped out is no longer a Parameter, and code relies on that.
             return values.view_as(values) if is_on and isinstance(values, nn.Parameter) else values
         generator = kwargs.get("generator")
-        if name in _NOISE and self.noise_count < _MAX_DRAWS and self._draws.can_hold_still(generator):
-            noise = self._noise(name, args, kwargs)
+        is_noise = name in DRAWS and self.noise.count < _MAX_DRAWS and self._draws.can_replace(generator)
+        if is_noise and (noise := self.noise.replace(name, args, kwargs)) is not None:
             if self._is_in_forward:
-                self._draws.log_held_still(noise, generator)
+                self._draws.log_replaced(name, noise, generator)
             return noise
         check_indices(name, args, kwargs)
         if name in _RECURRENT:
@@ -159,31 +166,8 @@ class DeterministicMode(TorchFunctionMode):
                 "Batch statistics rightly differ from one device's: each replica normalises its own chunk. "
                 "sync_batch_norm=True gives it the whole batch's."
             )
-        if self.noise_count:
-            yield "The trial held the model's own noise still, so its effect on the split is unchecked."
-
-    def _noise(self, name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
-        self.noise_count += 1
-        # It varies, so that a loop that draws until it succeeds ends.
-        level = 1.0 if name.startswith("bernoulli") else self.noise_count * _GOLDEN % 1
-        options = {key: value for key, value in kwargs.items() if key in ("dtype", "device", "requires_grad")}
-        if name.endswith("_"):
-            return (args[0] if args else kwargs["tensor"].detach()).fill_(level)
-        if name == "randperm":  # it moves every item, so that pairing the samples by it shows as a mismatch
-            return torch.arange(args[0] if args else kwargs["n"], **options).roll(1)
-        if name == "randint":
-            *bounds, size = (*args, kwargs["size"]) if "size" in kwargs else args
-            low, high = [kwargs.get("low", 0), *bounds, *([kwargs["high"]] if "high" in kwargs else [])][-2:]
-            return torch.full(size, low + int(level * (high - low)), **options)
-        if name in ("rand", "randn"):
-            return torch.full(
-                kwargs.get("size") or (args if type(args[0]) is int else args[0]), level, **options
-            )
-        if name != "normal":
-            return torch.full_like(args[0], level, **options)
-        given = {"mean": 0.0, "std": 1.0, **dict(zip(("mean", "std", "size"), args, strict=False)), **kwargs}
-        value = given["mean"] + level * given["std"]
-        return torch.full(given["size"], value, **options) if "size" in given else value.detach()
+        if self.noise.count:
+            yield "The trial put fixed values in the place of the model's own noise."
 
     def _with_fixed_statistics(self, given: dict[str, Any]) -> dict[str, Any]:
         """The whole batch's. With running ones, a deep network would give every sample the same result."""

@@ -13,6 +13,7 @@ from ...torch_private.modules import BACKWARD_HOOK_TABLES, custom_function_of
 from ...utils.autograd import nodes_behind
 from ...utils.trees import tensors_in
 from ..chunk import ChunkResult
+from ..signature import held_lock
 from .deterministic import keeps_what_it_sees
 from .runner import TrialRun
 
@@ -27,6 +28,8 @@ def before_running(located: LocatedModel) -> str | None:
     for name, parameter in model.named_parameters():
         if parameter.layout is not torch.strided:
             return f"{name} is sparse, and torch cannot replicate it"
+    if (lock := held_lock(located)) is not None:
+        return f"the caller holds the lock `{lock}`, which the replicas' threads could never take"
     ids = set(map(id, chain(model.modules(), model.parameters())))
     for node, held in zip(plan.nodes, located.objects, strict=True):
         is_table = node.kind in (Kind.DICT, Kind.SET) and node.is_expanded

@@ -27,7 +27,7 @@ class _Output(NamedTuple):
 
     key: RowsKey
     samples: torch.Tensor
-    draws_before: int  # how many random draws of the run, not held still, came before it
+    draws_before: int  # how many random draws of the run, not replaced, came before it
 
 
 class LayerOutputs:

@@ -17,6 +17,7 @@ from ...stack import CallStack
 from ...utils.random_state import DeviceRandomState
 from ...utils.trees import tensors_in
 from ..chunk import ChunkResult, in_threads, run_chunk
+from ..code_path import PathRecorder
 from ..draws import CallDraws, DrawPlan, ReplicaDraws
 from ..errors import NotForReplicas
 from ..gather.reductions import ReductionTrace
@@ -34,14 +35,15 @@ class TrialRun:
     chunk: ChunkResult
     mode: DeterministicMode
     draws: ReplicaDraws
+    recorder: PathRecorder = field(default_factory=PathRecorder)
     weights: list[torch.Tensor] = field(default_factory=list)
     inputs_given_gradients: tuple[int, ...] = ()  # by position among the call's tensors
     used_generators: frozenset[torch.device] = frozenset()  # the devices whose own generator it advanced
 
     def layer_rows(self, plan: DrawPlan) -> dict[RowsKey, torch.Tensor]:
         """The layers' outputs, up to the first draw that rightly differs between the whole and a chunk."""
-        live = self.draws.live_draws
-        first = next((count for count, site in enumerate(live) if site in plan.per_sample), len(live))
+        real = self.draws.real_draws
+        first = next((count for count, site in enumerate(real) if site in plan.per_sample), len(real))
         return self.mode.layers.rows(first)
 
 
@@ -79,7 +81,11 @@ class TrialRunner:
         device = device or self._devices[index or 0]
         draws = ReplicaDraws(self._draws, 0, device, is_reseeded=is_reseeded)
         mode = DeterministicMode(
-            draws, None if index is None else self._whole, keeps_activations, self._syncs_batch_norm
+            draws,
+            None if index is None else self._whole,
+            scatter.samples(index),
+            keeps_activations,
+            self._syncs_batch_norm,
         )
         if index is None and not is_reseeded:
             self._whole = mode
@@ -117,7 +123,9 @@ class TrialRunner:
         trace = ReductionTrace(
             lambda: patcher.policy.keep_modes_in_running_module(CallStack()), keeps_samples=True
         )
-        forward = functools.partial(getattr(root, self._method), *args, **kwargs)
+        forward = functools.partial(
+            run.recorder.run, functools.partial(getattr(root, self._method), *args, **kwargs)
+        )
 
         def job() -> ChunkResult:
             activations = contextlib.nullcontext() if keeps_activations else _no_activations()

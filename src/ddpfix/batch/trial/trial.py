@@ -38,7 +38,7 @@ def run_trial(
     gather: Mapping[str, int | str],
     *,
     syncs_batch_norm: bool,
-    may_reread: bool = True,
+    tries_other_readings: bool = True,
 ) -> SplitPlan:
     """It leaves the model, the arguments and the random state as they were.
 
@@ -48,7 +48,7 @@ def run_trial(
         return RunWhole(reason)
     with without_tf32():
         runner = TrialRunner(patcher, located, method, devices, scatter, syncs_batch_norm)
-        return _Trial(patcher, runner, devices, scatter, gather).decide(may_reread)
+        return _Trial(patcher, runner, devices, scatter, gather).decide(tries_other_readings)
 
 
 class _Trial:
@@ -71,7 +71,7 @@ class _Trial:
             self._whole = self._run(scatter, None)
         self._tolerance = self._whole.mode.tolerance or TOLERANCES[torch.float32]
 
-    def decide(self, may_reread: bool) -> SplitPlan:
+    def decide(self, tries_other_readings: bool) -> SplitPlan:
         if refusal := self._refusal():
             return refusal
         plan = self._check(self._scatter)
@@ -79,7 +79,7 @@ class _Trial:
             isinstance(plan, Unverified) and plan.basis is Basis.FORWARD_RAISES
         ):
             return plan
-        for scatter in other_readings(self._scatter) if may_reread else ():
+        for scatter in other_readings(self._scatter) if tries_other_readings else ():
             if isinstance(other := self._check(scatter), Verified) and not other.repeats_work:
                 return other
         return replace(plan, is_provisional=bool(self._whole.chunk.writes))
@@ -135,7 +135,7 @@ class _Trial:
             and self._depends_on_noise
         ):
             return replace(unverified, basis=Basis.INCONCLUSIVE, reason="the model draws noise of its own")
-        return replace(mismatch, if_insisted=unverified)
+        return replace(mismatch, forced_split=unverified)
 
     def _learn(self, scatter: Scatter, runs: list[TrialRun], draws: DrawPlan) -> Verified:
         """Raises `CannotGather` if no rule gives the whole batch's results and writes."""
@@ -159,6 +159,7 @@ class _Trial:
             stock_faults=tuple(faults),
             inputs_given_gradients=whole.inputs_given_gradients,
             branches_on_values=whole.mode.reads_values or any(site.source != "cuda" for site in draws.shared),
+            code_path=frozenset().union(*(run.recorder.finish(run.draws.host_sites()) for run in runs)),
             notes=tuple(whole.mode.notes()),
         )
 
@@ -169,8 +170,8 @@ class _Trial:
             return plan
         comparison = compare_gradients(self._runner, scatter, self._overrides, plan.rules)
         if isinstance(comparison, GradientsDiffer):
-            insisted = Unverified(Basis.OVERRIDE, reading=plan.reading, draws=plan.draws)
-            return RunWhole("its backward gives other gradients when the call is split", if_insisted=insisted)
+            forced = Unverified(Basis.OVERRIDE, reading=plan.reading, draws=plan.draws)
+            return RunWhole("its backward gives other gradients when the call is split", forced_split=forced)
         if isinstance(comparison, Inconclusive):
             return replace(plan, unchecked=f"its gradients could not be compared ({comparison.reason})")
         return plan
@@ -190,7 +191,7 @@ class _Trial:
 
     def _has_noise_for_each_sample(self, draws: DrawPlan) -> bool:
         return bool(self._whole.used_generators) or not draws.per_sample.isdisjoint(
-            self._whole.draws.live_draws
+            self._whole.draws.real_draws
         )
 
     @cached_property
