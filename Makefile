@@ -52,6 +52,7 @@ sweep: $(VENV)/.dev
 	$(BIN)/python -m sweeps.transformers_models
 	$(BIN)/python -m sweeps.libraries
 	$(BIN)/python -m sweeps.vision_and_graphs
+	$(BIN)/python -m sweeps.checkpoints
 
 matrix: $(VENV)/.torch
 	$(BIN)/pip install --quiet tox

@@ -3,6 +3,8 @@
 import argparse
 import collections
 import dataclasses
+import enum
+import functools
 import gzip
 import io
 import json
@@ -114,6 +116,10 @@ class Slotted:
     epoch: int
 
 
+class Stage(enum.Enum):
+    TRAIN = 1
+
+
 class Settings(dict):
     built = 0
 
@@ -145,12 +151,18 @@ def test_training_checkpoint(save, key, tmp_path):
         "recent": collections.deque([1, 2]),
         "settings": settings,
         "slots": Slotted(1),
+        "steps": {Stage.TRAIN: 3},
+        "hyper_parameters": {
+            "optimizer": functools.partial(torch.optim.Adam, lr=0.1),
+            "nested": functools.partial(Settings, make=functools.partial(leave_marker, tmp_path / "marker")),
+            "options": argparse.Namespace(items=3, values=4),
+        },
     }
     save(content, tmp_path / "last.ckpt")
     built, allowed = Settings.built, torch.serialization.get_safe_globals()
     ddpfix.load_checkpoint(model, tmp_path / "last.ckpt")
     assert_holds(model, trained.state_dict())
-    assert Settings.built == built
+    assert Settings.built == built and not (tmp_path / "marker").exists()
     assert set(torch.serialization.get_safe_globals()) == set(allowed)
 
 
@@ -158,6 +170,33 @@ def test_training_checkpoint(save, key, tmp_path):
 def test_two_models_that_both_fit(tmp_path):
     torch.save({"teacher": Net().state_dict(), "student": Net().state_dict()}, tmp_path / "both")
     assert_refused(Net(), tmp_path / "both", "teacher.*student")
+
+
+@needs_safe_pickles
+@pytest.mark.parametrize(
+    "wrap", [lambda net: net, torch.nn.DataParallel, functools.partial(torch.compile, backend="eager")]
+)
+@pytest.mark.parametrize("name", ["ema", "modelEMA", "shadow", "averaged_state_dict"])
+def test_average_is_not_loaded_in_place_of_a_pickled_model(name, wrap, tmp_path):
+    trained, model, path = Net(), Net(), tmp_path / "last.pt"
+    torch.save({"model": wrap(trained), name: Net().state_dict()}, path)
+    assert_refused(model, path, f"'model'.* pickled model.*{name}", strict=False)
+    torch.save(torch.load(path, weights_only=False)["model"].state_dict(), path)
+    ddpfix.load_checkpoint(model, path)
+    assert_holds(model, trained.state_dict())
+
+
+@needs_safe_pickles
+@pytest.mark.parametrize(
+    ("name", "pickled"),
+    [("state_dict", "model"), ("model_weights", "model"), ("generator", "ema"), ("ema", "criterion")],
+)
+def test_pickled_module_that_does_not_stand_in_the_way(name, pickled, tmp_path):
+    weights, model = Net().state_dict(), Net()
+    module = torch.nn.CrossEntropyLoss(torch.ones(3)) if pickled == "criterion" else Net()
+    torch.save({pickled: module, name: weights}, tmp_path / "last.pt")
+    ddpfix.load_checkpoint(model, tmp_path / "last.pt")
+    assert_holds(model, weights)
 
 
 def leave_marker(path):

@@ -1,6 +1,7 @@
 """Which saved tensor goes where, and when none does."""
 
 import fractions
+import warnings
 
 import pytest
 import torch
@@ -108,6 +109,84 @@ def test_new_head(saved):
         loaded = ddpfix.load_checkpoint(model, saved(weights), strict=False)
     assert_holds(model, expected)
     assert set(loaded.missing) == set(loaded.extra) == {"head.weight", "head.bias"}
+
+
+def layers(count, head="head"):
+    blocks = nn.Sequential(*(nn.Linear(8, 8) for _ in range(count)))
+    return nn.ModuleDict({"stem": nn.Linear(2, 8), "blocks": blocks, head: nn.Linear(8, 2)})
+
+
+def load_quietly(model, path, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return ddpfix.load_checkpoint(model, path, **options)
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, nn.DataParallel, lambda net: nn.ModuleDict({"net": net})])
+@pytest.mark.parametrize("lacking", ["stem.", "blocks.3.", "blocks.", ("blocks.", "head.")])
+def test_backbone_that_stays_random_is_named(lacking, wrap, saved):
+    path = saved({key: value for key, value in layers(4).state_dict().items() if not key.startswith(lacking)})
+    assert_refused(wrap(layers(4)), path, "in the backbone. Check the model's class and configuration.\nThe")
+    with pytest.warns(UserWarning, match="backbone") as caught:
+        ddpfix.load_checkpoint(wrap(layers(4)), path, strict=False)
+    assert caught[0].filename == __file__
+
+
+def test_renamed_head_stays_new_without_a_warning(saved):
+    path, model = saved(layers(2).state_dict()), layers(2, head="new_head")
+    assert_refused(model, path, "strict=False")
+    assert load_quietly(model, path, strict=False).missing == ("new_head.weight", "new_head.bias")
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "backbone.", "net.trunk._orig_mod."])
+def test_backbone_under_another_name(prefix, saved):
+    weights = layers(2).state_dict()
+    path, bare = saved(prefixed(prefix, weights)), layers(2)
+    model = nn.ModuleDict({"other": layers(1), "encoder": layers(2), "out": nn.Linear(2, 2)})
+    with pytest.warns(UserWarning, match="backbone.*other.stem.weight"):
+        loaded = ddpfix.load_checkpoint(model, path, strict=False)
+    assert_holds(model["encoder"], weights)
+    assert loaded.renamed == {prefix + key: f"encoder.{key}" for key in weights}
+    del model["other"]
+    assert load_quietly(model, path, strict=False).missing == ("out.weight", "out.bias")
+    load_quietly(bare, path)
+    assert_holds(bare, weights)
+
+
+def test_average_under_a_prefix_of_its_own_is_not_taken(saved):
+    weights, model = Net().state_dict(), Net()
+    average = prefixed("ema.module.", Net().state_dict())
+    assert_refused(model, saved(average), "none of its keys")
+    ddpfix.load_checkpoint(model, saved(average | prefixed("net.", weights)))
+    assert_holds(model, weights)
+
+
+def test_two_children_that_both_fit(saved):
+    weights, model = Net().state_dict(), nn.ModuleDict({"student": Net(), "teacher": Net()})
+    assert_refused(model, saved(weights), r"student, teacher.\n.*get_submodule\('student'\)", strict=False)
+    ddpfix.load_checkpoint(model.get_submodule("student"), saved(weights))
+    assert_holds(model["student"], weights)
+
+    model["teacher"] = Net(words=11)
+    with pytest.warns(UserWarning, match="teacher.embed.weight"):
+        assert "embed.weight" in ddpfix.load_checkpoint(model, saved(weights), strict=False).renamed
+    model["teacher"] = model["student"]
+    assert ddpfix.load_checkpoint(model, saved(weights)).missing == ()
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("order", [1, -1])
+def test_weight_norm_in_either_form(order, saved):
+    forms = [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm][::order]
+    source, model = (nn.Sequential(form(nn.Conv1d(2, 3, 2)), form(nn.Linear(4, 2), "bias")) for form in forms)
+    loaded = ddpfix.load_checkpoint(model, saved(prefixed("module.", source.state_dict())))
+    batch = torch.randn(1, 2, 5)
+    torch.testing.assert_close(model(batch), source(batch))
+    assert loaded.extra == ()
+
+
+def test_embedding_of_another_size(saved):
+    assert_refused(Net(words=11), saved(Net().state_dict()), "Build embed with num_embeddings=10")
 
 
 def test_another_model_is_refused_even_when_not_strict(saved):

@@ -19,6 +19,20 @@ def test_the_pickled_name_of_a_generator():
     assert f"{torch.Generator.__module__}.{torch.Generator.__name__}" == state_dicts.PICKLED_GENERATOR
 
 
+def test_the_parts_of_a_pickled_module():
+    module = nn.BatchNorm1d(2)
+    module.child = nn.ReLU()
+    tensors, children = state_dicts.pickled_module_parts(module.__reduce_ex__(2)[2])
+    assert (list(tensors), children) == (list(module.state_dict()), {"child": module.child})
+    assert state_dicts.pickled_module_parts((1, 2)) == ({}, {})
+
+
+def test_weight_norm_is_told_from_other_parametrizations():
+    parametrizations = nn.utils.parametrizations
+    for apply, expected in (parametrizations.weight_norm, True), (parametrizations.spectral_norm, False):
+        assert state_dicts.is_weight_norm(apply(nn.Linear(2, 2)).parametrizations.weight) is expected
+
+
 def test_loading_sees_the_modules_version():
     class Versioned(nn.Module):
         _version = 7

@@ -9,12 +9,15 @@ from pathlib import Path
 
 from torch import nn
 
+from .archives import Scratch
+from .converting import convert
 from .files import File
 from .locating import locate
 from .matching import ModelEntries
 from .nesting import weights_within
-from .planning import listed, plan
+from .planning import LoadPlan, listed, plan
 from .reading import read
+from .shortages import naming_shortages
 from .writing import write
 
 
@@ -32,7 +35,7 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str], *, strict: b
 
     It loads everything or, with an error that names the file and the cause, nothing. No code from the
     file is run. With `strict=False`, weights that the file lacks keep their values, and so does a head
-    that it has in another shape.
+    that it has in another shape. If that leaves part of the backbone as it was, there is a warning.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -41,20 +44,41 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str], *, strict: b
         )
     given = _existing(path)
     entries = ModelEntries(model)
-    with tempfile.TemporaryDirectory(prefix="ddpfix-", ignore_cleanup_errors=True) as folder:
-        scratch = Path(folder)
+    with (
+        naming_shortages(given.name),
+        tempfile.TemporaryDirectory(prefix="ddpfix-", ignore_cleanup_errors=True) as folder,
+    ):
+        scratch = Scratch(Path(folder))
         located = locate(given, scratch)
-        weights = read(located, scratch, partial(weights_within, entries=entries))
-        chosen = plan(entries, weights, located.file, strict=strict)
-        if chosen.reshaped:
-            warnings.warn(
-                f"ddpfix: {located.file.name} has another shape for {listed(chosen.reshaped)}. "
-                "They keep their present values, as a new head.",
-                stacklevel=2,
-            )
-        write(model, entries.state, {key: weights[name] for key, name in chosen.sources.items()}, scratch)
-    used = set(chosen.sources.values())
-    return Loaded(chosen.renamed, tuple(name for name in weights if name not in used), tuple(chosen.missing))
+        saved = read(located, scratch, partial(weights_within, entries=entries))
+        converted = convert(entries, saved, located.file)
+        chosen = plan(entries, converted.weights, located.file, strict=strict)
+        _warn_of_kept_values(chosen, located.file)  # before the write, in case warnings are errors
+        values = {key: converted.weights[name] for key, name in chosen.sources.items()}
+        write(model, entries.state, values, scratch.folder)
+    targets: dict[str, str] = {}
+    for name, key in chosen.targets.items():
+        for origin in converted.saved_as(name):
+            targets.setdefault(origin, key)
+    renamed = {name: key for name, key in targets.items() if name != key}
+    return Loaded(renamed, tuple(name for name in saved if name not in targets), tuple(chosen.missing))
+
+
+def _warn_of_kept_values(chosen: LoadPlan, file: File) -> None:
+    if chosen.reshaped:
+        warnings.warn(
+            f"ddpfix: {file.name} has another shape for {listed(chosen.reshaped)}. "
+            "They keep their present values, as a new head.",
+            stacklevel=3,
+        )
+    if absent := [key for key in chosen.backbone if key not in chosen.reshaped]:
+        warnings.warn(
+            f"ddpfix: {file.name} lacks {len(absent)} keys that seem to be in the model's backbone, and not "
+            f"in a new head: {listed(absent)}. They keep their present values, which are random in a new "
+            "model. Check the model's class and configuration. If the file is for one part of the model, "
+            "pass that part to load_checkpoint.",
+            stacklevel=3,
+        )
 
 
 def _existing(path: str | os.PathLike[str]) -> File:

@@ -3,10 +3,9 @@
 import json
 import re
 from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 
-from .archives import stays_inside, unpack
+from .archives import Scratch, stays_inside, unpack
 from .files import File, Format, format_of
 
 # In the order in which transformers looks for them.
@@ -25,7 +24,7 @@ class Located(NamedTuple):
     shards: dict[File, list[str]] | None = None
 
 
-def locate(file: File, scratch: Path) -> Located:
+def locate(file: File, scratch: Scratch) -> Located:
     for _ in range(_MAX_NESTING):
         if file.path.is_dir():
             file = _choice_in(file)
@@ -71,7 +70,7 @@ def _may_hold_weights(file: File) -> bool:
 def _shards_of(index: File) -> dict[File, list[str]]:
     try:
         weight_map = json.loads(index.path.read_bytes()).get("weight_map")
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise index.error(f"it is cut off or is not valid JSON ({error}).") from None
     if not isinstance(weight_map, dict) or not weight_map:
         raise index.error('it is JSON without a "weight_map", so not a shard index. Pass its folder.')

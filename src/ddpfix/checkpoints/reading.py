@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .archives import Scratch
 from .files import File, Format
 from .locating import Located
 from .unpickling import unpickle
@@ -18,7 +19,7 @@ Weights = Mapping[str, Any]
 Chooser = Callable[[Any, File], Weights]  # finds the weights in all that a file holds
 
 
-def read(located: Located, scratch: Path, choose: Chooser) -> Weights:
+def read(located: Located, scratch: Scratch, choose: Chooser) -> Weights:
     if located.shards is None:
         return _read_file(located.file, scratch, choose)
     weights = {}
@@ -31,7 +32,7 @@ def read(located: Located, scratch: Path, choose: Chooser) -> Weights:
     return weights
 
 
-def _read_file(file: File, scratch: Path, choose: Chooser) -> Weights:
+def _read_file(file: File, scratch: Scratch, choose: Chooser) -> Weights:
     match file.format():
         case Format.SAFETENSORS:
             return _read_safetensors(file)
@@ -58,12 +59,16 @@ def _read_safetensors(file: File) -> Weights:
     return {dropped: weights[kept] for dropped, kept in metadata.items() if kept in weights} | weights
 
 
-def _read_zip(file: File, scratch: Path) -> Any:
+def _read_zip(file: File, scratch: Scratch) -> Any:
     try:
         with zipfile.ZipFile(file.path) as archive:
             members = archive.infolist()
     except (zipfile.BadZipFile, OSError, ValueError):
         raise file.damaged("the list of contents at its end is missing") from None
+    # torch unpacks a record into memory of the size stated here, and fails if it holds more.
+    size = sum(member.file_size for member in members)
+    if size > file.path.stat().st_size:
+        scratch.reserve(file, size)
     records = {member.filename.partition("/")[2] for member in members}
     if "constants.pkl" in records:
         raise file.error(
@@ -77,7 +82,7 @@ def _read_zip(file: File, scratch: Path) -> Any:
     can_map = all(member.compress_type == zipfile.ZIP_STORED for member in members)
     path = file.path
     if path.name.endswith(".safetensors"):  # torch.load would choose its reader by this suffix
-        path = Path(tempfile.mkdtemp(dir=scratch), "weights")
+        path = Path(tempfile.mkdtemp(dir=scratch.folder), "weights")
         path.symlink_to(file.path.resolve())
     return unpickle(file, lambda: torch.load(str(path), "cpu", weights_only=True, mmap=can_map))
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
-from ..torch_private.state_dicts import PICKLED_GENERATOR
+from ..torch_private.state_dicts import PICKLED_GENERATOR, pickled_module_parts
 from .files import File
 
 _DANGEROUS_NAMES = re.compile(
@@ -23,12 +23,23 @@ _DANGEROUS_NAMES = re.compile(
 _MARK = "_ddpfix_stand_in"
 
 
+class _Attributes(dict[str, object]):
+    """The `__dict__` of a stand-in, which the safe unpickler updates with the object's state.
+
+    Under the mark it keeps the object's arguments, until the state replaces them. So the state may have any
+    type, such as `functools.partial`'s tuple, and none of it can hide a method of the stand-in.
+    """
+
+    def update(self, state: object) -> None:  # type: ignore[override]
+        self[_MARK] = state
+
+
 class _MappingStandIn:
-    """Replaces most classes. Its instance is a marked, empty mapping, which takes items and attributes."""
+    """Replaces most classes. Its instance is a marked, empty mapping, which takes items and any state."""
 
     def __new__(cls, *arguments: object) -> Any:
         record: OrderedDict[object, object] = OrderedDict()
-        setattr(record, _MARK, True)
+        record.__dict__ = _Attributes({_MARK: arguments})
         return record
 
 
@@ -40,7 +51,7 @@ class _ListStandIn:
 
 
 class _OpaqueStandIn:
-    """Replaces a class whose pickled state is not a dict. It accepts any state, and drops it."""
+    """Replaces a class whose instances may be keys of a dict. It accepts any state, and drops it."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -60,6 +71,22 @@ def holds_stand_in(value: object) -> bool:
         return True
     parts = [*value, *value.values()] if isinstance(value, dict) else value
     return isinstance(parts, list | tuple | set) and any(map(holds_stand_in, parts))
+
+
+def pickled_module_weights(value: object) -> dict[str, Any]:
+    """The tensors of the module that `value` stands in for, by name. Any other value has none."""
+    weights: dict[str, Any] = {}
+    pending, seen = [("", value)], set()
+    for prefix, module in pending:
+        if id(module) not in seen:
+            seen.add(id(module))
+            state = getattr(module, _MARK, None)
+            if isinstance(state, tuple):  # torch.compile's wrapper has its module as an argument
+                pending += [(prefix, argument) for argument in state]
+            tensors, children = pickled_module_parts(state)
+            weights |= {f"{prefix}{name}": tensor for name, tensor in tensors.items()}
+            pending += [(f"{prefix}{name}.", child) for name, child in children.items()]
+    return weights
 
 
 def unpickle(file: File, load: Callable[[], Any]) -> Any:
@@ -88,7 +115,7 @@ def unpickle(file: File, load: Callable[[], Any]) -> Any:
                 name = [*stand_ins][-1]
                 if stand_ins[name] is _OpaqueStandIn:
                     raise _refusal(file, name, str(error)) from None
-                stand_ins[name] = _OpaqueStandIn  # its state is not a dict, as with __slots__
+                stand_ins[name] = _OpaqueStandIn  # it has to be hashable, as an enum is
                 continue
             raise file.damaged(error) from None
 

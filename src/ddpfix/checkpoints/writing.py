@@ -21,7 +21,8 @@ def write(model: nn.Module, state: Mapping[str, Any], values: Mapping[str, Any],
     tensors = {key: entry for key, entry in state.items() if _holds_values(entry) and EXTRA_STATE not in key}
     extras = {key: copy.deepcopy(entry) for key, entry in state.items() if key.endswith(EXTRA_STATE)}
     backup = scratch / "before"  # on disk, since memory already holds the new weights
-    torch.save(tensors, backup)
+    with backup.open("wb") as stream:  # given a path, torch would not say that the disk is full
+        torch.save(tensors, stream)
     try:
         model.load_state_dict(incoming, strict=False)
     except BaseException:
