@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..comm import collectives
 from ..comm.channel import Channel
 from ..device_guard.recomputation import hold_during_recomputation
-from ..epochs.record import rows_without_repeats
+from ..epochs.record import Span, own_spans_for, rows_without_repeats
 from ..inspection.bytecode import names_in
 from ..reporting import Reporter, debug
 from ..stack import CallStack
@@ -110,7 +110,10 @@ class RankBatchNorm:
         hold_during_recomputation(mode, stack)
         self._calls += 1
         where = running_layer(stack, self._path_of) + ("" if torch.is_grad_enabled() else " under no_grad")
-        if (rows := rows_without_repeats(where, len(values))) < len(values):  # see [Note: Repeated samples]
+        assert isinstance(mode, _RankMode)
+        if mode.spans is None:
+            mode.spans = own_spans_for(where)
+        if (rows := rows_without_repeats(mode.spans, len(values))) < len(values):
             values = values[:rows]
         arrival = _Arrival(where, self._calls, values_per_channel(values))
         counts = _meet(channel, arrival)
@@ -126,11 +129,13 @@ class RankBatchNorm:
 
 
 class _RankMode(BatchNormMode):
-    """Remembers which layer's hook turned it on, so that only that layer's hook turns it off."""
+    """The mode of one call of the model, or of one layer that runs outside such a call."""
 
     def __init__(self, part: RankBatchNorm, layer: nn.Module | None) -> None:
         super().__init__(part)
-        self.layer_id = id(layer)
+        self.layer_id = id(layer)  # only the hook that turned it on turns it off
+        # Looked up once, since the loader may have moved on by a recomputation. See [Note: Repeated samples].
+        self.spans: list[Span] | None = None
 
 
 class _SumOverRanks(torch.autograd.Function):

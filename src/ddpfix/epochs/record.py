@@ -147,9 +147,13 @@ def spans_for(where: str) -> SpansByLoader:
     }
 
 
-def rows_without_repeats(where: str, rows: int) -> int:
-    """How many of a tensor's first rows stand for this rank's own samples, by this rank's record alone."""
-    spans = [span for epoch in _likeliest_first()[:1] for span in epoch.spans_of_line(where)]
+def own_spans_for(where: str) -> list[Span]:
+    """Records a call from this place, and says which batches it may be at, by this rank's record alone."""
+    return [span for epoch in _likeliest_first()[:1] for span in epoch.spans_of_line(where)]
+
+
+def rows_without_repeats(spans: list[Span], rows: int) -> int:
+    """How many of a tensor's first rows stand for this rank's own samples."""
     for span in spans:
         if span.samples == rows:
             return min(span.repeats, default=rows)
