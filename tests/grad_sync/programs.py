@@ -4,12 +4,14 @@ import contextlib
 import random
 import warnings
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import ddpfix
 
@@ -102,6 +104,32 @@ def travel(net, x, route):
     return x
 
 
+class Part(NamedTuple):
+    """One rank's rows for a loss that all ranks share. A process that replays them has every rank's."""
+
+    rows: torch.Tensor
+    has_targets: bool
+
+
+def gathered_loss(parts):
+    rows = torch.cat([part.rows for part in parts])
+    rows, _ = ddpfix.gather((rows, rows.detach().repeat(1, 100)))  # which a few rows make too large to inline
+    return (rows @ rows.T).tanh().mean() + rows.square().mean()
+
+
+def mean_loss(parts):
+    """A rank without targets has 0 / 0."""
+    weight = sum(len(part.rows) * part.has_targets for part in parts)
+    return ddpfix.mean(
+        sum(part.rows.square().sum() * part.has_targets for part in parts) / weight, weight=weight
+    )
+
+
+def own_rows_against_all(parts):
+    rows = torch.cat([part.rows for part in parts])
+    return ddpfix.mean((rows @ ddpfix.gather(rows).T).tanh().mean(), weight=len(rows))
+
+
 @dataclass
 class Model:
     net: Net
@@ -125,6 +153,8 @@ class Program:
             ("reentrant", "recomputed", "reversible", "sparse", "tied"), 2
         )
         self.can_fail = not self.keywords["gradient_as_bucket_view"] and choose.random() < 0.3
+        self.shared_loss = choose.choice((None, None, None, gathered_loss, mean_loss, own_rows_against_all))
+        self.has_mean = self.shared_loss in (mean_loss, own_rows_against_all)
 
     def build(self, rank):
         torch.manual_seed(self.seed + 1000 * rank)
@@ -176,25 +206,49 @@ class Program:
                     x = model.outer(x, route)[0]
                 x.sum().backward()
 
-    def train(self, models, step, rank):
-        choose = self._random("step", step)
-        if rank == 0 and choose.random() < 0.3:
+    def train(self, models, step, ranks):
+        """A rank gives its own number, and the replay gives them all."""
+        if 0 in ranks and self._random("step", step).random() < 0.3:
             with torch.no_grad():
-                models[0].outer(self._batch(models, step, 9, rank), self._route(step, 9, rank))
+                models[0].outer(self._batch(models, step, 9, 0), self._route(step, 9, 0))
         choose = self._random("passes", step)
         passes = choose.choice((1, 1, 1, 2, 3))
-        for number in range(passes):
+        for number, whole in enumerate(self._loader(step, passes, ranks[0])):
             with contextlib.ExitStack() as stack:
                 if number < passes - 1 and choose.random() < 0.6:
                     for model in models:
                         stack.enter_context(getattr(model.outer, "no_sync", contextlib.nullcontext)())
-                self._pass(models, step, number, rank)
+                if self.shared_loss is not None:
+                    self._shared_pass(models, step, number, ranks, whole)
+                    continue
+                for rank in ranks:
+                    rows = self._forward(models, step, number, rank, self._batch(models, step, number, rank))
+                    self._backward(models, step, number, rows.square().mean(), 1)
 
-    def _pass(self, models, step, number, rank):
-        x, route = self._batch(models, step, number, rank), self._route(step, number, rank)
+    def _loader(self, step, passes, rank):
+        """Its last batch may have fewer samples than there are ranks, and each rank has another seed."""
+        if self.shared_loss is None:
+            return range(passes)
+        choose = self._random("loader", step)
+        size, generator = choose.randint(2, 9), torch.Generator().manual_seed(choose.getrandbits(32))
+        samples = torch.randn(size * (passes - 1) + choose.randint(1, size), WIDTH, generator=generator)
+        loader = DataLoader(samples, size, shuffle=True, generator=generator.manual_seed(step + rank))
+        return ddpfix.shard(loader, split_batches=True)
+
+    def _shared_pass(self, models, step, number, ranks, batch):
+        parts = []
+        for rank, own in zip(ranks, batch.tensor_split(len(ranks)), strict=True):
+            x = (own if len(own) else batch[:1]).to(models[0].net.head.weight.dtype).clone().requires_grad_()
+            has_targets = rank == 0 or self._random("targets", step, number, rank).random() < 0.7
+            parts.append(Part(self._forward(models, step, number, rank, x)[: len(own)], has_targets))
+        self._backward(models, step, number, self.shared_loss(parts), len(ranks))
+
+    def _forward(self, models, step, number, rank, x):
+        """One row for each sample of `x`."""
+        route = self._route(step, number, rank)
         own = self._random("loss", *self._occasion(step, number, rank))
-        shared = self._random("backward", step, number).random()
-        if shared < 0.15:
+        has_penalty = self._random("backward", step, number).random() < 0.15
+        if has_penalty:
             route = [(name, "plain" if how in ("reentrant", "reversible") else how) for name, how in route]
         out, side = self._run(models[0], x, route, self._entry(step, number))
         if own.random() < 0.3:
@@ -205,15 +259,17 @@ class Program:
             out = out * models[0].outer(x.flip(0), route[:1])[0]
         if len(models) > 1 and own.random() < 0.8:
             out = models[1].outer(out, route[::-1])[0]
-        loss = out.square().mean()
+        if has_penalty:
+            out = torch.cat([out, *torch.autograd.grad(out.sum(), x, create_graph=True)], dim=1)
+        return out
+
+    def _backward(self, models, step, number, loss, ranks):
+        """`ranks`: for how many this loss stands. The replay divides the gradients by them all."""
         if self._entry(step, number) == "children":  # with no call and no gradient, a rank would be missing
             loss = loss + models[0].net.head.bias.mean()
-        if shared < 0.15:
-            (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
-            loss = loss + slope.square().mean()
-        elif shared < 0.3:
-            (loss * 0.5).backward(retain_graph=True)
-        loss.backward()
+        if 0.15 <= self._random("backward", step, number).random() < 0.3:
+            (loss * ranks * 0.5).backward(retain_graph=True)
+        (loss * ranks).backward()
 
     @staticmethod
     def _run(model, x, route, entry):
@@ -243,12 +299,18 @@ class Program:
         return random.Random(f"{self.seed} {key}")
 
 
-def gradients_on_rank(seed, rank):
-    program = Program(seed)
+def gradients_on_rank(seed, folder):
+    program, rank = Program(seed), ddpfix.rank()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         models = [program.wrap(net) for net in program.build(rank)]
         gradients = [_run_step(program, models, step, [rank]) for step in range(STEPS)]
+    if program.shared_loss is not None:
+        weights = dict(models[0].net.named_parameters())
+        ddpfix.save(weights, folder / "weights.pt")
+        torch.testing.assert_close(
+            torch.load(folder / "weights.pt", weights_only=True), weights, rtol=0, atol=0
+        )
     for model in models:
         ddpfix.restore(model.outer)
         ddpfix.restore(model.net)
@@ -269,13 +331,13 @@ def _run_step(program, models, step, ranks):
     keeps_zeros = not program.can_fail and (program.seed + step) % 5 == 0
     for model in models:
         model.net.zero_grad(set_to_none=not keeps_zeros)
-    for rank in ranks:
-        program.train(models, step, rank)
+    program.train(models, step, ranks)
     gradients = {}
     for number, model in enumerate(models):
         for name, parameter in model.net.named_parameters():
             gradients[number, name] = None
-            if parameter.grad is not None:
+            # A rank that adds nothing to a mean has zeros or None, by the layers on its route.
+            if parameter.grad is not None and (not program.has_mean or parameter.grad.to_dense().any()):
                 values = parameter.grad.to_dense() / len(ranks)
                 parameter.data -= 0.1 * values
                 # A table that is also used densely may be in a bucket.

@@ -10,19 +10,19 @@ from .programs import first_difference, gradients_in_one_process, gradients_on_r
 RANKS = 3
 
 
-def run_programs(rank, seeds):
+def run_programs(rank, seeds, folder):
     logging.getLogger("ddpfix").setLevel(logging.ERROR)
     gradients = {}
     for seed in seeds:
         try:
-            gradients[seed] = gradients_on_rank(seed, rank)
+            gradients[seed] = gradients_on_rank(seed, folder)
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
     return gradients
 
 
-def differences(seeds, limit):
-    by_rank = run_ranks(run_programs, seeds, ranks=RANKS, group=60, limit=limit)
+def differences(seeds, folder, limit):
+    by_rank = run_ranks(run_programs, seeds, folder, ranks=RANKS, group=60, limit=limit)
     found = []
     for seed in seeds:
         expected = gradients_in_one_process(seed, RANKS)
@@ -32,11 +32,11 @@ def differences(seeds, limit):
     return found
 
 
-def test_random_programs():
-    assert differences(range(15), limit=280) == []
+def test_random_programs(tmp_path):
+    assert differences(range(15), tmp_path, limit=280) == []
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("first", range(100, 600, 50))
-def test_many_random_programs(first):
-    assert differences(range(first, first + 50), limit=280) == []
+@pytest.mark.parametrize("first", range(100, 2100, 50))
+def test_many_random_programs(first, tmp_path):
+    assert differences(range(first, first + 50), tmp_path, limit=280) == []
