@@ -41,6 +41,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/verify_time.py
 	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/step_size.py
+	$(BIN)/python benchmarks/script_step.py
 	for step in ddp_step parallel_step; do \
 		$(BIN)/python benchmarks/$$step.py && \
 		$(BIN)/python benchmarks/$$step.py --scale 10 --rounds 15 && \

@@ -16,7 +16,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 READERS_SCRIPT = """
 import torch, ddpfix
 model = torch.nn.Linear(8, 2)
-loader = torch.utils.data.DataLoader(torch.randn(16, 8), batch_size=4)
+loader = torch.utils.data.DataLoader([(torch.randn(8), 1)] * 16, batch_size=4)
+criterion = torch.nn.CrossEntropyLoss()
 """
 
 
