@@ -214,6 +214,19 @@ def test_iterating_on_one_rank_alone():
     run_ranks(run, group=3)
 
 
+def test_a_loader_that_keeps_an_iterator_of_its_own_gets_an_error():
+    class Endless(DataLoader):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.batches = super().__iter__()
+
+        def __iter__(self):
+            return self.batches
+
+    for outcome in launch(lambda rank: next(iter(ddpfix.shard(Endless(SAMPLES, 4))))):
+        assert "cannot split Endless" in outcome.error
+
+
 class Files(torch.utils.data.Dataset):
     def __init__(self, names, rank):
         self.names, self.log = names, f"rank{rank}.log"

@@ -1,6 +1,7 @@
 """`shard` on iterable data sets."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -93,6 +94,26 @@ def test_a_stream_that_splits_itself_is_not_split_again_and_all_ranks_end_togeth
         return [len(each) for each in ddpfix.shard(DataLoader(SplitsItself([11, 5, 8]), 2, drop_last=True))]
 
     assert quietly(run, ranks=3) == [[2, 2]] * 3
+
+
+def test_samples_of_any_type_show_whether_a_stream_splits_itself():
+    class Records(IterableDataset):
+        def __init__(self, numbers):
+            self.numbers = numbers
+
+        def __iter__(self):
+            return (SimpleNamespace(value=torch.tensor(each), tags={"a", "b"}) for each in self.numbers)
+
+    def run(rank):
+        for numbers in (range(12), range(rank, 12, 2)):
+            loader = DataLoader(
+                Records(numbers), 2, collate_fn=lambda batch: [int(each.value) for each in batch]
+            )
+            assert sorted(each for batch in ddpfix.shard(loader) for each in ddpfix.gather(batch)) == [
+                *range(12)
+            ]
+
+    quietly(run)
 
 
 def test_a_stream_of_ready_batches_is_dealt_out():

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from ..torch_private.reducer import is_full_backward
-from .peers import Peers
+from .peers import Peers, is_alone
 from .transfer import Transfer
 
 OwnGradient = Callable[[torch.Tensor], torch.Tensor | None]
@@ -71,7 +71,7 @@ class _Backward:
 
     def __call__(self, gradient: torch.Tensor) -> torch.Tensor | None:
         # A gradient penalty uses the value of `autograd.grad(create_graph=True)`, which nothing averages.
-        if torch.is_grad_enabled() and not is_full_backward():
+        if (torch.is_grad_enabled() and not is_full_backward()) or is_alone():
             return self.own_gradient(gradient)
         site = self.site
         if site.is_check_due and not site.needs_sum:

@@ -1,6 +1,8 @@
 """Whether the ranks have the same data. It loads no sample, since that may be slow or draw random numbers."""
 
+import io
 import os
+import pickle
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
@@ -10,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from ...comm.collectives import is_plain
+from ...comm.collectives import checksums, is_plain
 from ..peers import Peers
 from ..rules import DATASETS_DIFFER, advise
 
@@ -97,6 +99,25 @@ def _tables(dataset: Any, path: str, depth: int = _MAX_DEPTH) -> Iterator[tuple[
 def digest(value: object) -> int:
     """Equal for equal values in any process. It reads a few entries of each part, and skips unknown types."""
     return zlib.crc32(repr(_summary(value, _MAX_DEPTH, _MAX_VALUES)).encode())
+
+
+def whole_digest(sample: object) -> int:
+    """Like `digest`, but of all that can be pickled."""
+    data = io.BytesIO()
+    try:
+        _ContentPickler(data).dump(sample)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return digest(sample)
+    return zlib.crc32(data.getbuffer())
+
+
+class _ContentPickler(pickle.Pickler):
+    """Replaces what pickles differently in each process: a tensor has its address, and a set its order."""
+
+    def persistent_id(self, value: object) -> object:
+        if isinstance(value, torch.Tensor):
+            return digest(value), checksums([value]) if is_plain(value) else None
+        return sorted(map(repr, value)) if isinstance(value, set | frozenset) else None
 
 
 def _summary(value: Any, depth: int, width: int) -> object:

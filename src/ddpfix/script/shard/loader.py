@@ -86,6 +86,12 @@ class _RecordingIterator:
         except StopIteration:
             self._epoch.has_ended = True
             raise
+        if not self._share.was_read:
+            raise RuntimeError(
+                f"ddpfix.shard cannot split {type(self._loader).__name__}: its __iter__ does not start "
+                "DataLoader's, so every rank would get all batches. Use a plain DataLoader, with "
+                "persistent_workers=True to keep its workers."
+            )
         self._epoch.record_delivery()
         return batch
 

@@ -45,10 +45,12 @@ class EpochShare(DistributedSampler[Any]):
     def __init__(self, loader_id: int) -> None:
         self.loader_id = loader_id
         self.running: Epoch | None = None
+        self.was_read = False
 
     def __iter__(self) -> Iterator[Any]:
         # A generator starts an epoch only once it is read. DataLoader makes iterators that it never reads.
         epoch, self.running = self.running or Epoch(self.loader_id, self, self), None
+        self.was_read = True
         for items, size in self._batches(epoch):
             epoch.announced.append(size)
             yield from items

@@ -12,13 +12,13 @@ from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 
 from ...epochs.record import BatchSize, Epoch
 from ...utils import random_state
 from ..peers import Peers, is_alone
 from ..rules import DATASETS_DIFFER, advise
-from .fingerprint import digest
+from .fingerprint import whole_digest
 from .samplers import position, slice_of
 
 _MIN_COMPARED = 4
@@ -30,6 +30,7 @@ class StreamShare:
     def __init__(self, loader_id: int, split_batches: bool) -> None:
         self.loader_id, self._split_batches = loader_id, split_batches
         self.running: Epoch | None = None
+        self.was_read = False
         self._splits_itself: bool | None = None  # known from the first iteration on
         self._lengths: list[int] | None = None  # of each rank's stream, if it splits itself and has one
         self._reader: DataLoader[Any] | None = None  # kept for its persistent workers
@@ -50,6 +51,7 @@ class StreamShare:
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
         epoch = self.running or Epoch(self.loader_id, loader, self)
+        self.was_read = True
         generator = self._generator_for_reader(loader)
         dataset = self._compare_first_samples(loader) if self._splits_itself is None else loader.dataset
         parts = iter(self._reader_for(loader, dataset, generator))
@@ -82,7 +84,7 @@ class StreamShare:
         if loader.num_workers and not self._splits_itself and not is_alone():
             # The workers of every rank have to shuffle alike.
             state = Peers("shard").all_gather(bytes(generator.get_state().tolist()), "the workers' seed")[0]
-            generator.set_state(torch.tensor(list(state), dtype=torch.uint8))
+            generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
         vars(reader).update(
             dataset=dataset,
             batch_sampler=repeat(range(self._samples_to_read(loader, rank, ranks))),
@@ -96,7 +98,8 @@ class StreamShare:
         peers, dataset = Peers("shard"), loader.dataset
         count = max(loader.batch_size or 1, _MIN_COMPARED)
         states = list(map(random_state.digest, random_state.global_generators()))
-        if loader.num_workers:  # only a worker may be able to open the stream
+        # Only a worker may be able to open the stream, and only a loader makes a DataPipe split itself.
+        if loader.num_workers or isinstance(dataset, IterDataPipe):
             probe = _plain_copy(loader)
             vars(probe).update(
                 batch_sampler=repeat(range(count)),
@@ -135,7 +138,7 @@ def _plain_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
 
 
 def _digests(samples: list[Any]) -> list[int]:
-    return [digest(sample) for sample in samples]
+    return [whole_digest(sample) for sample in samples]
 
 
 class _Resumed(IterableDataset[Any]):
