@@ -175,4 +175,6 @@ class _Transforms:
         for key, pattern in parts.items():
             converter.add_tensor(name, key, pattern, weights[key])
         made = converter.convert(name, model=self._model, config=self._model.config)
+        if isinstance(made, tuple):  # transformers 5.0 also returns a log of errors, which is None here
+            made = made[0]
         return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
