@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -21,9 +20,10 @@ from .options import Options
 from .replicas.replica import is_in_replica
 from .reporting import Layout, Reporter, debug
 from .stack import CallStack
-from .torch_private.modules import is_tracing
+from .torch_private.modules import IS_REPLICA, is_tracing
 from .unsupported import find_unsupported
 from .utils.compiling import uncompiled
+from .utils.exiting import is_exiting
 from .wrapping import unwrap, wrap
 
 
@@ -39,7 +39,8 @@ class Session:
     def __init__(self, model: nn.Module, options: Options) -> None:
         debug.configure()
         self.options = options
-        self.model: Callable[[], nn.Module | None] = weakref.ref(model, lambda _: self.close())
+        self._is_exiting = is_exiting
+        self.model: Callable[[], nn.Module | None] = weakref.ref(model, self._on_model_freed)
         self.reporter = Reporter(type(model).__name__, strict=options.strict, describe=self._describe)
         self._context = EngineContext(options, self.reporter)
         self._external_dp = ExternalDataParallelEngine(self._context)
@@ -62,7 +63,6 @@ class Session:
             self._may_become_supported = not unsupported.is_whole
             self.reporter.add(unsupported.finding())
         self.reporter.quiet = False
-        wrap(model, self)
         try:
             self._set_up_engines(model, ddp, is_copy)
         except BaseException:
@@ -81,6 +81,7 @@ class Session:
             engine.setup(model, is_copy=is_copy)
             if engine.is_multi_device():
                 break
+        wrap(model, self)
 
     def set_original(self, original: "Session | None") -> None:
         """Of a deep copy. None once the script has called `prepare` on the copy itself."""
@@ -94,6 +95,10 @@ class Session:
         self._context.patcher.teardown()
         if (model := self.model()) is not None:
             unwrap(model)
+
+    def _on_model_freed(self, _: object) -> None:
+        if not self._is_exiting():  # there is nothing left to undo, and no global name to do it with
+            self.close()
 
     def call(self, model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, engine = self._enter(model, name, args, kwargs, torch.compiler.is_compiling())
@@ -126,8 +131,10 @@ class Session:
         """None for a call that runs as the user wrote it."""
         if self._external_dp.accepts(call):
             return self._external_dp
-        if call.model is not self.model() or self._is_closed:
+        if self._is_closed:
             return None
+        if call.model is not self.model():
+            return self._data_parallel if self._splits_clone(call) else None
         if call.outer is not None:
             # One of the model's own methods may call a framework's DDP wrapper, which calls forward.
             if self._ddp is None or not call.is_forward or call.outer.is_forward:
@@ -141,6 +148,15 @@ class Session:
             if engine.accepts(call):
                 return engine
         return None
+
+    def _splits_clone(self, call: Call) -> bool:
+        """A clone that was made from the model's `__dict__`, as for meta-learning, is split as the model is.
+
+        On a rank it needs no engine: its gradients reach the model's parameters, and are exchanged there.
+        """
+        if call.outer is not None or IS_REPLICA in vars(call.model) or is_in_replica() or is_tracing():
+            return False
+        return self._data_parallel.is_multi_device() and self._data_parallel.accepts(call)
 
     def _look_again(self, call: Call) -> None:
         """Weights that were on `meta` at `prepare` may have been loaded by the first call."""
@@ -160,9 +176,7 @@ class Session:
     # What follows is the rest of `wrapping.Handler`.
 
     def is_passive(self) -> bool:
-        if dist.is_available() and dist.is_initialized():
-            return False
-        return not any([engine.is_multi_device() for engine in self._engines])  # noqa: C419  dynamo traces this
+        return not any(engine.is_multi_device() for engine in self._engines)
 
     def replicated(self, model: nn.Module, replica: nn.Module) -> None:
         if is_in_replica() or model is not self.model() or self._context.unsupported is not None:

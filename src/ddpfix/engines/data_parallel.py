@@ -41,6 +41,7 @@ from ..torch_private.modules import caches_parametrizations, is_lazy
 from ..unsupported import find_unsupported
 from ..utils.compiling import uncompiled
 from ..utils.devices import move_inputs
+from ..utils.subclassing import bound_member
 from ..utils.trees import tensors_in
 from ..wrapping import without_compiled_wrappers
 from .base import Call, Engine, EngineContext
@@ -277,7 +278,7 @@ class _SplitCall:
                     role = Attached(index, plan.written_tensors, is_observed)
                     replica = patcher.repair(root, device, self.located, role, draws[index].substitutes)
                     args, kwargs = self._scatter.chunk(index, replica)
-                    forward = functools.partial(getattr(root, call.method), *args, **kwargs)
+                    forward = functools.partial(bound_member(root, call.method), *args, **kwargs)
                     forward = functools.partial(recorder.run, forward) if recorder else forward
                     trace = None if verified and not verified.needs_trace else ReductionTrace()
                     modes = [draws[index].active()] if recorder or plan.draws.sources() else []

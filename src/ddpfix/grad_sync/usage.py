@@ -11,6 +11,7 @@ from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
 
 from ..reporting import Location, calling_line
+from ..torch_private.modules import outside_transforms
 from ..torch_private.reducer import is_in_backward
 from ..utils.autograd import nodes_behind
 from ..utils.hooks import HookSet
@@ -185,7 +186,7 @@ class UsageTracker:
 
     def _current_accumulators(self) -> dict[str, Node]:
         pairs = zip(self._params.names, self._params.parameters, strict=True)
-        with torch.enable_grad():
+        with torch.enable_grad(), outside_transforms():
             return {
                 name: get_gradient_edge(parameter).node
                 for name, parameter in pairs

@@ -1,12 +1,15 @@
-"""Subclasses through which a replica's methods, properties and class attributes are its own.
+"""Hidden subclasses through which a replica's methods, properties and class attributes are its own.
 
-A method's closure and globals belong to its class, which all replicas share and which is the
-user's. So a replica's class is a shadow of it, whose members are looked up on the instance.
+A method's closure and globals belong to its class, which is the user's and which all replicas share. So a
+replica that needs its own copy of a member gets a subclass that looks the member up on the instance. See
+[Note: Hidden subclasses].
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+from ..inspection.identity import methods_needing_plain_class
 from ..utils.subclassing import hidden_subclass
 
 REBOUND = "_ddpfix_rebound"
@@ -15,7 +18,7 @@ Members = frozenset[tuple[type, str]]
 
 
 class _FromInstance:
-    """A class member that gives the replica's rebound copy if there is one, and else the user's own."""
+    """Stands before one member of one class, and gives the replica's copy of it."""
 
     def __init__(self, owner: type, name: str) -> None:
         self._key = owner, name
@@ -27,8 +30,8 @@ class _FromInstance:
         return member.__get__(instance, kind) if hasattr(type(member), "__get__") else member
 
 
-class _Property(_FromInstance):
-    """The same for a property, which also has to be assignable."""
+class _PropertyFromInstance(_FromInstance):
+    """The same for a property, which also comes before the instance's `__dict__`."""
 
     def __set__(self, instance: Any, value: Any) -> None:
         owner, name = self._key
@@ -36,7 +39,7 @@ class _Property(_FromInstance):
 
 
 class ReplicaClasses:
-    """Making a class is slow and leaves garbage, so each is made once for a model."""
+    """The classes of one model's replicas. Each is made once, since that is slow and leaves garbage."""
 
     def __init__(self) -> None:
         self._made: dict[tuple[type, Members], type] = {}
@@ -49,20 +52,10 @@ class ReplicaClasses:
 
 
 def _replica_class(plain: type, members: Members) -> type:
-    # One layer for each base that has such a member, so that `super()` finds the replica's too.
-    layers = [_layer(plain, (), members, plain)]
-    layers += [
-        _layer(base, (), members, plain) for base in plain.__mro__[1:] if any(o is base for o, _ in members)
-    ]
-    return layers[0] if len(layers) == 1 else _layer(plain, tuple(layers), frozenset(), plain)
-
-
-def _layer(owner: type, bases: tuple[type, ...], members: Members, plain: type) -> type:
-    namespace: dict[str, Any] = {
-        name: (_Property if isinstance(vars(owner)[name], property) else _FromInstance)(owner, name)
-        for holder, name in members
-        if holder is owner
-    }
-    if hasattr(plain, "__del__"):  # it would close files, or remove hooks, that are the model's
-        namespace["__del__"] = lambda self: None
-    return hidden_subclass(plain, bases or (owner,), namespace)
+    if methods_needing_plain_class(plain):  # the device guard then moves what these members reach
+        return plain
+    overrides: dict[type, dict[str, Any]] = defaultdict(dict)
+    for owner, name in members:  # by owner, so that `super()` finds the replica's copy too
+        descriptor = _PropertyFromInstance if isinstance(vars(owner)[name], property) else _FromInstance
+        overrides[owner][name] = descriptor(owner, name)
+    return hidden_subclass(plain, overrides)

@@ -10,7 +10,7 @@ from ..inspection.edges import Edges, contents_of
 from ..inspection.graph import CLASS_KEY, class_of
 from ..inspection.kinds import Kind
 from ..torch_private.modules import COMPILED_CALL
-from ..utils.subclassing import set_class
+from ..utils.subclassing import set_class, without_finalizer
 from ..utils.trees import attributes_of, rebuilt
 from .classes import REBOUND, ReplicaClasses
 from .replica import Replica
@@ -36,9 +36,8 @@ class Rebinding:
 
     def run(self) -> None:
         replica = self._replica
-        for _, module, replica_module in replica.modules:
-            if hasattr(type(module), "__del__"):
-                set_class(replica_module, self._classes.of(class_of(module), ()))
+        for _, _, replica_module in replica.modules:
+            without_finalizer(replica_module)
         later = [index for index in replica.plan.copied if self._nodes[index].kind in _FILLED_LATER]
         copies = {}
         for index in later:
@@ -146,6 +145,7 @@ def _shallow_copy(original: Any, kind: Kind) -> Any:
         return original.copy()
     plain = class_of(original)
     copy = _base_of(original).__new__(plain) if kind not in (Kind.MODULE, Kind.OBJECT) else _blank(plain)
+    without_finalizer(copy)
     if kind not in (Kind.MODULE, Kind.OBJECT):
         _refill(copy, list(dict.items(original) if kind is Kind.DICT else original))
     if isinstance(original, defaultdict):

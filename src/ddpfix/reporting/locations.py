@@ -29,7 +29,7 @@ def _package_folder(name: str) -> str:
     return os.path.dirname(spec.origin) + os.sep if spec and spec.origin else os.devnull
 
 
-_TORCH_AND_DDPFIX = (_package_folder("torch"), _package_folder("ddpfix"), "<frozen ")
+_TORCH_AND_DDPFIX = (_package_folder("torch"), _package_folder("ddpfix"), "<frozen ", "<ddpfix ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALL_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 

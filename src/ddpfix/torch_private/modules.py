@@ -22,6 +22,7 @@ HOOK_OPTION_TABLES = (
 BACKWARD_HOOK_TABLES = ("_backward_pre_hooks", "_backward_hooks")
 COMPILED_CALL = "_compiled_call_impl"
 FORMER_PARAMETERS = "_former_parameters"
+STATE_DICT_HOOKS = "_state_dict_hooks"
 IS_REPLICA = "_is_replica"
 NAMED_MEMBERS = "_named_members"
 CALL = "_call_impl"
@@ -119,6 +120,16 @@ def caches_parametrizations() -> bool:
 
 def is_tracing() -> bool:
     return torch.jit.is_tracing() or _is_fx_tracing()
+
+
+def is_dynamo_asking() -> bool:
+    """Whether this thread is inside torch.compile's tracer, as opposed to the code that it traces."""
+    return not torch.compiler.is_dynamo_compiling() and torch._guards.CompileContext.try_get() is not None
+
+
+def outside_transforms() -> Any:
+    """A block in which `vmap` and `grad` do not wrap the results of operations."""
+    return torch._C._DisableFuncTorch()
 
 
 def is_transformed() -> bool:

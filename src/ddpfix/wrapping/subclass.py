@@ -1,101 +1,121 @@
-"""The class of a prepared model. All of ddpfix's state is on it, so the instance stays as it was."""
+"""The class of a prepared model: a hidden subclass that holds its handler, so the instance stays as it was.
 
-import copy
+See [Note: Hidden subclasses]. Models of one class share the subclass, since `torch.func.stack_module_state`
+compares their types with `is`. Objects that are not prepared can have it too: the replicas that someone
+else's DataParallel makes, and clones that a script makes from `type(model)` or with `copy.copy`.
+"""
+
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from itertools import islice
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..stack import CallStack
-from ..torch_private.modules import CALL, IS_REPLICA, REPLICATE, children_of
-from ..utils.subclassing import hidden_subclass, set_class
+from ..torch_private.modules import CALL, REPLICATE, children_of, is_dynamo_asking
+from ..utils.exiting import is_exiting
+from ..utils.subclassing import class_member, hidden_subclass, override_of, plain_of, set_class
+from .copying import copying_overrides
+from .handler import Handler, Handlers
 from .methods import computing_methods
+from .routing import ROUTER, Router, call_plain, is_method, router_of
+from .views import plain_view
 
-_HANDLER = "_ddpfix_handler"
-_PROCESS_PICKLER = "multiprocessing.reduction"
-
-
-class Handler(Protocol):
-    """What the wrapper needs of a session."""
-
-    model: Callable[[], nn.Module | None]
-
-    def is_passive(self) -> bool:
-        """Whether calls need nothing from ddpfix, so that a compiler may trace past it."""
-
-    def call(self, model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-    def replicated(self, model: nn.Module, replica: nn.Module) -> None: ...
-    def before_scripting(self) -> None: ...
-    def attribute(self, name: str) -> Any: ...
-    def recipe(self, *, is_copy: bool) -> Callable[[nn.Module], nn.Module]: ...
+# By the id of the plain class, which the value keeps alive, and the other arguments of `Router`.
+_CLASSES: "weakref.WeakValueDictionary[tuple[object, ...], type]" = weakref.WeakValueDictionary()
 
 
 def handler_of(model: nn.Module) -> Any:
-    handler = vars(type(model)).get(_HANDLER)
-    return handler if handler is not None and handler.model() is model else None
+    """None unless this very object is prepared."""
+    router = router_of(model)
+    return None if router is None else router.handlers.own(model)
 
 
 def plain_class(model: object) -> type:
-    kind = type(model)
-    return kind.__bases__[1] if _HANDLER in vars(kind) else kind
-
-
-def call_plain(model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call a method as the user wrote it, past the session."""
-    return getattr(plain_class(model), name)(model, *args, **kwargs)
+    router = router_of(model)
+    return type(model) if router is None else router.plain
 
 
 def wrap(model: nn.Module, handler: Handler, plain: type | None = None) -> None:
-    plain = plain or type(model)
+    """Call it again when `handler.is_passive()` changes."""
+    plain = plain_of(type(model) if plain is None else plain)
     is_scripted = isinstance(model, torch.jit.ScriptModule)  # its methods are not on its class
-    routed = () if is_scripted else ("forward", *computing_methods(model, plain))
-    namespace = {
-        _HANDLER: handler,
-        **_overrides(plain, handler),
-        **{name: _routed(plain, name, handler) for name in routed},
-    }
-    set_class(model, hidden_subclass(plain, (plain,), namespace))
+    names = () if is_scripted else ("forward", *computing_methods(model, plain))
+    routed = frozenset(name for name in names if is_method(class_member(plain, name)))
+    settings = routed, handler.is_passive()
+    key = id(plain), *settings
+    if (hidden := _CLASSES.get(key)) is None:
+        hidden = _CLASSES[key] = _new_class(Router(plain, *settings), is_scripted)
+    router: Router = override_of(hidden, ROUTER)
+    for route in router.routes.values():
+        route.follow_class()
+    _switch_class(model, hidden)
+    router.handlers.add(model, handler)
 
 
 def unwrap(model: nn.Module) -> None:
-    set_class(model, plain_class(model))
+    _switch_class(model, plain_class(model))
 
 
-def _routed(plain: type, name: str, handler: Handler) -> Callable[..., Any]:
-    @functools.wraps(getattr(plain, name))
+def _switch_class(model: nn.Module, new: type) -> None:
+    router = router_of(model)
+    set_class(model, new)
+    if router is not None:
+        router.handlers.discard(model)
+
+
+def _new_class(router: Router, is_scripted: bool) -> type:
+    plain, handlers = router.plain, router.handlers
+    overrides = {
+        ROUTER: router,
+        **{name: _on_view(plain, name) for name in router.on_view_if_compiled},
+        **{name: route.function for name, route in router.routes.items()},
+        CALL: router.call_override(is_scripted=is_scripted),
+        **_wrapper_overrides(plain, handlers),
+        **_class_overrides(plain, handlers),
+        **copying_overrides(plain, handlers),
+    }
+    return hidden_subclass(plain, {plain: overrides})
+
+
+def _on_view(plain: type, name: str) -> object:
+    """Overrides a member that needs the plain class, and that is not sent to the handler."""
+    member = class_member(plain, name)
+    if isinstance(member, property):
+        return property(
+            lambda model: getattr(plain_view(model), name),
+            lambda model, value: object.__setattr__(plain_view(model), name, value),
+            lambda model: object.__delattr__(plain_view(model), name),
+        )
+
+    @functools.wraps(getattr(member, "__func__", member))
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and handler.is_passive():
-            return getattr(plain, name)(self, *args, **kwargs)
-        return handler.call(self, name, args, kwargs)
+        return call_plain(self, name, args, kwargs)
 
     return method
 
 
-def _overrides(plain: Any, handler: Handler) -> dict[str, Any]:
-    plain_call = getattr(plain, CALL)
-
-    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # A `forward` on the instance hides ours, and a replica's hooks need repairs before they run.
-        if "forward" in self.__dict__ or IS_REPLICA in self.__dict__:
-            return handler.call(self, CALL, args, kwargs)
-        return plain_call(self, *args, **kwargs)
+def _wrapper_overrides(plain: Any, handlers: Handlers) -> dict[str, Any]:
+    """For a script that was written for a stock wrapper, or that puts one around the model."""
+    exiting = is_exiting
 
     def replicate(self: nn.Module) -> nn.Module:
         replica = getattr(plain, REPLICATE)(self)
-        handler.replicated(self, replica)
+        if (handler := handlers.find(self)) is not None:
+            handler.replicated(self, replica)
         return replica
 
     def missing_attribute(self: nn.Module, name: str) -> Any:
-        if name == "module" and name not in children_of(self) and not _has_plainly(self, name):
-            return _plain_view(self)
+        # Not `self`, which would send recursive unwrapping into a loop.
+        if name == "module" and not exiting() and not _has_own_attribute(self, name):
+            return plain_view(self)
         try:
             return plain.__getattr__(self, name)
         except AttributeError as error:
+            if exiting() or torch.compiler.is_dynamo_compiling() or (handler := handlers.find(self)) is None:
+                raise
             try:
                 return handler.attribute(name)
             except AttributeError:
@@ -105,71 +125,37 @@ def _overrides(plain: Any, handler: Handler) -> dict[str, Any]:
     def load_state_dict(self: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         return plain.load_state_dict(self, _without_prefix(self, state_dict), *args, **kwargs)
 
-    @functools.wraps(plain.__init__)
-    def initialise(self: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        if self is not handler.model():  # type(model)(...) makes a new model, which nobody prepared
-            unwrap(self)
-        plain.__init__(self, *args, **kwargs)
+    return {REPLICATE: replicate, "__getattr__": missing_attribute, "load_state_dict": load_state_dict}
 
-    def deep_copy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
-        if hasattr(plain, "__deepcopy__"):
-            twin = plain.__deepcopy__(self, memo)
-        else:
-            twin = copy._reconstruct(self, memo, *_plain_view(self).__reduce_ex__(4))  # type: ignore[attr-defined]
-        return handler.recipe(is_copy=True)(twin)
+
+def _class_overrides(plain: Any, handlers: Handlers) -> dict[str, Any]:
+    assign_class, exiting = set_class, is_exiting
+
+    def get_class(self: nn.Module) -> type:
+        # torch.compile finds a method through `__class__`, and guards it through `type`. They must agree.
+        return type(self) if not exiting() and is_dynamo_asking() else plain
 
     def change_class(self: nn.Module, kind: type) -> None:
-        if self is handler.model():  # parametrize and FSDP subclass the model in place, too
-            wrap(self, handler, kind.__bases__[1] if _HANDLER in vars(kind) else kind)
+        if (handler := handlers.own(self)) is not None:  # parametrize and FSDP subclass it in place, too
+            wrap(self, handler, kind)
         else:
             set_class(self, kind)
 
-    return {
-        CALL: call,
-        REPLICATE: replicate,
-        "__getattr__": missing_attribute,
-        "load_state_dict": load_state_dict,
-        "__init__": initialise,
-        "__deepcopy__": deep_copy,
-        "__reduce_ex__": _reduce,
-        "__prepare_scriptable__": _scriptable,
-        "__class__": property(lambda self: plain, change_class),
-    }
+    def finalize(self: nn.Module) -> None:
+        assign_class(self, plain)
+        plain.__del__(self)
+
+    overrides: dict[str, Any] = {"__class__": property(get_class, change_class)}
+    return overrides | {"__del__": finalize} if hasattr(plain, "__del__") else overrides
 
 
-def _reduce(model: nn.Module, protocol: int) -> Any:
-    """A file gets the plain model. A child of `mp.spawn` would exchange nothing with that."""
-    reduced = _plain_view(model).__reduce_ex__(protocol)
-    handler = handler_of(model)
-    if handler is None or not any(frame.module == _PROCESS_PICKLER for frame in islice(CallStack(), 1)):
-        return reduced
-    make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-    return make, arguments, (state, handler.recipe(is_copy=False)), items, pairs, _arrive
-
-
-def _scriptable(model: nn.Module) -> nn.Module:
-    if (handler := handler_of(model)) is not None:
-        handler.before_scripting()
-    view: Any = _plain_view(model)
-    return view.__prepare_scriptable__() if hasattr(view, "__prepare_scriptable__") else view
-
-
-def _has_plainly(model: nn.Module, name: str) -> bool:
+def _has_own_attribute(model: nn.Module, name: str) -> bool:
     """Without the plain class's own `__getattr__`, which may forward to a child that is prepared too."""
     try:
         nn.Module.__getattr__(model, name)
     except AttributeError:
         return False
     return True
-
-
-def _plain_view(model: nn.Module) -> nn.Module:
-    """The same model under its plain class. `model` itself would send recursive unwrapping into a loop."""
-    view: nn.Module = object.__new__(plain_class(model))
-    object.__setattr__(view, "__dict__", model.__dict__)
-    # `model = model.module` must not end the session while the view still trains.
-    weakref.finalize(view, id, model).atexit = False
-    return view
 
 
 def _without_prefix(model: nn.Module, state: Any) -> Any:
@@ -182,10 +168,3 @@ def _without_prefix(model: nn.Module, state: Any) -> Any:
     if metadata := getattr(state, "_metadata", None):
         stripped._metadata = {key.partition(".")[2]: value for key, value in metadata.items() if key}
     return _without_prefix(model, stripped)
-
-
-def _arrive(model: nn.Module, sent: tuple[Any, Callable[[nn.Module], nn.Module]]) -> None:
-    state, prepare_again = sent
-    if state is not None:
-        model.__setstate__(state)
-    prepare_again(model)

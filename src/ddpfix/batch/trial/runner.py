@@ -15,6 +15,7 @@ from ...replicas.replica import Isolated, making_replicas
 from ...replicas.shared_state import SharedState
 from ...stack import CallStack
 from ...utils.random_state import DeviceRandomState
+from ...utils.subclassing import bound_member
 from ...utils.trees import tensors_in
 from ..chunk import ChunkResult, in_threads, run_chunk
 from ..code_path import PathRecorder
@@ -124,7 +125,7 @@ class TrialRunner:
             lambda: patcher.policy.keep_modes_in_running_module(CallStack()), keeps_samples=True
         )
         forward = functools.partial(
-            run.recorder.run, functools.partial(getattr(root, self._method), *args, **kwargs)
+            run.recorder.run, functools.partial(bound_member(root, self._method), *args, **kwargs)
         )
 
         def job() -> ChunkResult:
