@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
 from ...epochs.record import Epoch
-from ...utils.subclassing import hidden_subclass, set_class
+from ...utils.subclassing import hidden_subclass, plain_of, set_class
 from .samplers import EpochShare
 from .stream import StreamShare
 
@@ -28,8 +28,7 @@ def sharded_copy(loader: Loader, share: EpochShare | StreamShare, **samplers: An
     # DataLoader's __setattr__ refuses a new sampler. `_iterator` holds the original's persistent workers.
     # Batches have to come in the order in which they were announced, and in the same order on every rank.
     vars(sharded).update(samplers, _iterator=None, in_order=True, **{_SHARE: share})
-    plain: type = type(loader)
-    set_class(sharded, _sharded_class(plain))
+    set_class(sharded, _sharded_class(plain_of(type(loader))))
     return sharded
 
 
@@ -39,31 +38,31 @@ def _sharded_class(plain: Any) -> type:
 
     def iterate(self: DataLoader[Any]) -> Iterator[Any]:
         share = vars(self).get(_SHARE)  # a framework may have built another loader from this class
-        batches = super(sharded, self).__iter__
+        batches = partial(_read if plain.__iter__ is DataLoader.__iter__ else plain.__iter__, self)
         return batches() if share is None else _RecordingIterator(batches, share, self)
 
     def reduce(self: DataLoader[Any], protocol: int) -> tuple[Any, ...]:
         return _new_loader, (plain,), vars(self)
 
-    bases = (_StreamReader,) if plain is DataLoader else (plain, _StreamReader)
-    sharded: Any = hidden_subclass(plain, bases, {"__iter__": iterate, "__reduce_ex__": reduce})
-    return sharded
+    # These two come directly before DataLoader's own, so a subclass's `super()` reaches them.
+    overrides: dict[type, dict[str, Any]] = {DataLoader: {"__iter__": _read, "__len__": _length}}
+    overrides.setdefault(plain, {}).update(__iter__=iterate, __reduce_ex__=reduce)
+    return hidden_subclass(plain, overrides)
 
 
 def _new_loader(plain: type) -> object:
     return object.__new__(_sharded_class(plain))
 
 
-class _StreamReader(DataLoader[Any]):
-    """Stands directly above DataLoader, and takes its place for an iterable data set."""
+def _read(loader: DataLoader[Any]) -> Any:
+    """Takes the place of DataLoader's `__iter__` for an iterable data set."""
+    share = vars(loader).get(_SHARE)
+    return share.batches(loader) if isinstance(share, StreamShare) else DataLoader.__iter__(loader)
 
-    def __iter__(self) -> Any:
-        share = vars(self).get(_SHARE)
-        return share.batches(self) if isinstance(share, StreamShare) else super().__iter__()
 
-    def __len__(self) -> int:
-        share = vars(self).get(_SHARE)
-        return share.length(self) if isinstance(share, StreamShare) else super().__len__()
+def _length(loader: DataLoader[Any]) -> int:
+    share = vars(loader).get(_SHARE)
+    return share.length(loader) if isinstance(share, StreamShare) else DataLoader.__len__(loader)
 
 
 class _RecordingIterator:
