@@ -242,3 +242,13 @@ def test_failure_in_the_models_own_loading_code_is_undone(tmp_path):
     ddpfix.load_checkpoint(model, tmp_path / "weights")
     assert_holds(model[0], source[0].state_dict())
     assert model[1].version == 2
+
+
+def test_8_bit_floats_are_not_loaded_without_their_scales(saved):
+    source, model = nn.Sequential(nn.Linear(4, 3)), nn.Sequential(nn.Linear(4, 3))
+    weights, scale = source.state_dict(), torch.tensor(0.25)
+    weights["0.weight"] = (weights["0.weight"] / scale).to(torch.float8_e4m3fn)
+    assert_refused(model, saved(weights | {"0.weight_scale": scale}), "0.weight_scale.*\n.*Multiply")
+    weights["0.weight"] = weights["0.weight"].float() * scale
+    ddpfix.load_checkpoint(model, saved(weights))
+    torch.testing.assert_close(model[0].weight, source[0].weight, rtol=0.07, atol=1e-3)

@@ -143,7 +143,7 @@ def test_experts_that_are_incomplete(dropped, cause, tmp_path):
     weights = safetensors.load_file(tmp_path / "whole" / "model.safetensors")
     save_safetensors({key: value for key, value in weights.items() if dropped not in key}, tmp_path / "part")
     assert_refused(build("MixtralForCausalLM"), tmp_path / "part", cause, strict=False)
-    assert_refused(build("MixtralModel"), tmp_path / "part", cause, strict=False)
+    assert_refused(build("MixtralModel"), tmp_path / "part", cause)
 
 
 @pytest.mark.parametrize("name", ["BertForMaskedLM", "GPTNeoXForCausalLM"])
@@ -213,3 +213,17 @@ def test_the_sweeps_command():
     command = [sys.executable, "-m", "sweeps.checkpoints", "gpt2", "mixtral", "vit"]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert "1 right \n" in output and "2 right, with keys converted" in output
+
+
+def test_bare_model_with_a_new_projection_loads_with_a_warning(tmp_path):
+    def clip(size):
+        config = transformers.CLIPConfig(text_config=TEXT, vision_config=IMAGES, projection_dim=size)
+        return transformers.CLIPModel(config)
+
+    source, model = clip(8), clip(4)
+    source.save_pretrained(tmp_path)
+    assert_refused(model, tmp_path, "Check the model's configuration")
+    with pytest.warns(UserWarning, match="another shape for .*projection"):
+        loaded = ddpfix.load_checkpoint(model, tmp_path, strict=False)
+    assert set(loaded.missing) == {"visual_projection.weight", "text_projection.weight"}
+    assert_holds(model.text_model, source.text_model.state_dict())

@@ -66,9 +66,14 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str], *, strict: b
 
 def _warn_of_kept_values(chosen: LoadPlan, file: File) -> None:
     if chosen.reshaped:
+        is_head = set(chosen.reshaped).isdisjoint(chosen.backbone)
         warnings.warn(
-            f"ddpfix: {file.name} has another shape for {listed(chosen.reshaped)}. "
-            "They keep their present values, as a new head.",
+            f"ddpfix: {file.name} has another shape for {listed(chosen.reshaped)}. They keep their present "
+            + (
+                "values, as a new head."
+                if is_head
+                else "values. If they are no new head, check the model's configuration."
+            ),
             stacklevel=3,
         )
     if absent := [key for key in chosen.backbone if key not in chosen.reshaped]:

@@ -58,20 +58,24 @@ def plan(entries: ModelEntries, weights: Mapping[str, Any], file: File, *, stric
             f"The model has: {listed(needed)}",
         )
     reshaped = [key for key in needed if key in matched and key not in sources]
-    bases = base_models(entries)
-    is_in_body = any(_is_in_body(key, entries) or key.startswith(bases) for key in reshaped)
-    may_be_new_head = len(reshaped) <= len(sources) and not is_in_body
+    may_be_new_head = len(reshaped) <= len(sources) and not any(_is_in_body(key, entries) for key in reshaped)
     if reshaped and (strict or not may_be_new_head):
         details = [
             f"  {key}: {_shape(weights[matched[key]])} in the file, {_shape(entries.state[key])} in the model"
             for key in reshaped[:_MAX_LISTED]
         ]
         saved = {key: weights[matched[key]] for key in reshaped}
-        remedy = "For a new head, pass strict=False." if may_be_new_head else _shape_remedy(saved, entries)
+        is_head = may_be_new_head and not any(key.startswith(base_models(entries)) for key in reshaped)
+        remedy = "For a new head, pass strict=False." if is_head else _shape_remedy(saved, entries)
         raise file.error(f"the shape is wrong for {len(reshaped)} of its tensors.", *details, remedy)
     for key, name in sources.items():
         if cause := _why_not_copyable(entries.state[key], weights[name]):
             raise file.error(f"{key} {cause}.")
+    if scales := _unused_scales(sources, weights):
+        raise file.error(
+            f"it is quantized to 8-bit floats, and the model has no place for the scales: {listed(scales)}.",
+            "Multiply each weight by its scale first, or load it with the library that quantized it.",
+        )
     filled = _with_tied(sources, entries, weights, file)
     missing = [key for key in needed if key not in filled]
     backbone = in_backbone(missing, filled, entries) if missing else []
@@ -111,6 +115,16 @@ def _is_adapter(weights: Mapping[str, Any], file: File) -> bool:
         return True
     # In a whole model's state dict, the adapter's name comes before `weight`.
     return any(re.match(r"base_model\..*\.lora_A\.weight$", name) for name in weights)
+
+
+def _unused_scales(sources: dict[str, str], weights: Mapping[str, Any]) -> list[str]:
+    """The file's scales for 8-bit floats, without which those load as wrong values."""
+    used = set(sources.values())
+    layers = {
+        name.rpartition(".")[0] for name in used if "float8" in str(getattr(weights[name], "dtype", ""))
+    }
+    unused = ((name, *name.rpartition(".")) for name in weights if name not in used)
+    return [name for name, layer, _, own in unused if layer in layers and "scale" in own]
 
 
 def _shape_remedy(saved: Mapping[str, Any], entries: ModelEntries) -> str:
