@@ -137,6 +137,19 @@ def test_gather_on_one_rank_while_the_other_trains():
         assert re.search(r"rank 0: ddpfix\.gather.*\n.*rank 1: the end of backward", outcome.error)
 
 
+def test_new_weights_that_only_one_rank_calls():
+    def run(rank):
+        model = ddpfix.prepare(nn.Sequential(nn.Linear(2, 2)))
+        model(torch.ones(1, 2)).sum().backward()
+        model.append(nn.Linear(2, 2))
+        scores = (model[0] if rank else model)(torch.ones(1, 2))
+        ddpfix.gather(scores).sum().backward()
+        return model[1].weight.tolist(), model[1].weight.grad.tolist()
+
+    first, second = run_ranks(run, group=30)
+    assert first == second
+
+
 def test_after_the_group_is_destroyed_a_process_is_alone():
     def run(rank):
         together = ddpfix.gather([rank])
