@@ -188,6 +188,10 @@ class Session:
         if self._ddp is not None:  # TorchScript would try to compile the hooks
             self._ddp.remove_hooks_on_children()
 
+    def before_saving(self, model: nn.Module) -> None:
+        if self._ddp is not None:
+            self._ddp.before_saving(model)
+
     def attribute(self, name: str) -> Any:
         if name not in DDP_INTERFACE or self._ddp_interface is None:
             raise AttributeError(name)

@@ -1,6 +1,7 @@
 """Scripts that are right with stock DDP stay right with the line."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -115,6 +116,27 @@ def test_what_replicate_ignores_stays_on_its_rank():
     for stock, *ours in (first, second):
         for weights in ours:
             assert_same_weights(weights, stock)
+
+
+@pytest.mark.parametrize("trains_first", [True, False])
+def test_a_model_that_is_loaded_whole_has_to_be_prepared_again(trains_first):
+    def run(rank, after_loading):
+        model, file = ddpfix.prepare(seeded(stack), strict=True), io.BytesIO()
+        train(model, rank, steps=2 * trains_first)
+        torch.save(model if trains_first else seeded(stack), file)
+        assert b"ddpfix" not in file.getvalue()
+        model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        return train(after_loading(model), rank)
+
+    for outcome in succeeded(launch(run, lambda model: model, group=True)):
+        (warning,) = warned(outcome, "")
+        assert "model = ddpfix.prepare(torch.load(" in warning
+    reference = seeded(stack)
+    one_device(reference, range(2), steps=2 * trains_first)
+    expected = one_device(reference, range(2))
+    for remedy in (ddpfix.prepare, DistributedDataParallel):
+        for weights in quietly(lambda rank, remedy=remedy: run(rank, remedy), group=True):
+            assert_same_weights(weights, expected)
 
 
 class SparseMixer(nn.Module):

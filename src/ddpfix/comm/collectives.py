@@ -21,7 +21,7 @@ def broadcast(
     for tensor in filter(is_sparse, tensors):
         _broadcast_sparse(tensor, source, group, device, what)
     with torch.inference_mode():
-        for chunk in _chunks([_stored(each) for each in tensors if each.numel() and not is_sparse(each)]):
+        for chunk in chunks([_stored(each) for each in tensors if each.numel() and not is_sparse(each)]):
             flat = flattened(chunk).to(device)
             if debug.is_on:
                 log(f"broadcast from rank {dist.get_global_rank(group, source)}", what, flat, group)
@@ -52,7 +52,7 @@ def _stored(tensor: torch.Tensor) -> torch.Tensor:
 
 def average(gradients: Sequence[torch.Tensor], group: dist.ProcessGroup, what: str) -> None:
     """Replace each gradient with its mean over the ranks, in place."""
-    for chunk in _chunks(gradients):
+    for chunk in chunks(gradients):
         flat = flattened(chunk).div_(group.size())
         if debug.is_on:
             log("all-reduce", what, flat, group)
@@ -129,11 +129,11 @@ def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
     if not tensors:
         return []
     with torch.no_grad():
-        sums = [_bit_sum(tensor).to(tensors[0].device) for tensor in tensors]
+        sums = [bit_sum(tensor).to(tensors[0].device) for tensor in tensors]
         return torch.stack(sums).tolist()
 
 
-def _bit_sum(tensor: torch.Tensor) -> torch.Tensor:
+def bit_sum(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     kind = {1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32)
     # The sum keeps the elements' width and may overflow, since a wider one would copy the tensor first.
@@ -149,6 +149,14 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Like `is_plain`, for a tensor of the script's, which may be empty or belong to `vmap`."""
+    try:
+        return is_plain(tensor) and tensor.data_ptr() != 0
+    except RuntimeError:
+        return False
+
+
 def is_sparse(tensor: torch.Tensor) -> bool:
     return tensor.layout in _SPARSE_LAYOUTS
 
@@ -157,7 +165,7 @@ def can_broadcast(tensor: torch.Tensor) -> bool:
     return is_plain(tensor) or is_sparse(tensor)
 
 
-def _chunks(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def chunks(tensors: Sequence[torch.Tensor], limit: int = _CHUNK_BYTES) -> Iterator[list[torch.Tensor]]:
     """Runs of tensors that can be flattened together, of a bounded size to limit the memory that takes."""
     kinds: dict[tuple[torch.dtype, bool], list[torch.Tensor]] = {}
     for tensor in tensors:
@@ -166,7 +174,7 @@ def _chunks(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         chunk: list[torch.Tensor] = []
         size = 0
         for tensor in alike:
-            if chunk and size + tensor.nbytes > _CHUNK_BYTES:
+            if chunk and size + tensor.nbytes > limit:
                 yield chunk
                 chunk, size = [], 0
             chunk.append(tensor)

@@ -23,6 +23,7 @@ from ..grad_sync.keywords import REPLACED_SEARCH, SyncSettings
 from ..grad_sync.model_state import ModelConfig, ModelState
 from ..grad_sync.no_sync import may_sync
 from ..grad_sync.process_state import PROCESS
+from ..grad_sync.replaced_models import UNPREPARED_MODEL, shapes_of
 from ..reporting import Layout, debug
 from ..stack import CallStack
 from ..torch_private.reducer import CommHook, on_destroy
@@ -32,6 +33,7 @@ from ..utils.devices import device_of
 from ..utils.hooks import HookSet
 from .base import Call, Engine, EngineContext
 from .external_ddp import ExternalDDPEngine
+from .moved_arguments import MovedArguments
 from .rank_group import RankGroup, layout_of
 from .rank_placement import RankPlacement, move_output
 from .single_device import SingleDeviceEngine
@@ -67,6 +69,7 @@ class DDPEngine(Engine):
         self._child_hooks, self._gradient_hooks = HookSet(), HookSet()
         self._layout: Layout | None = None  # kept, since the report outlives the group
         self._is_copy = self._has_had_ranks = False
+        self._untrained_shapes = shapes_of(model.parameters())  # empty once training has started
         self._original: ExternalDDPEngine | None = None  # of the model that this one is a deep copy of
         if self._options.sync_batch_norm:
             context.batch_norm = RankBatchNorm(model, self._reporter, _weakly(self._link_for_batch_norm))
@@ -77,8 +80,12 @@ class DDPEngine(Engine):
         return call.is_batched and self.has_ranks()
 
     def run(self, call: Call) -> Any:
+        given = call.args, call.kwargs
         engine, state, output_device = self._pre_forward(call)
+        moved = _pair_with_copies(given, call)
         output = engine.run(call)
+        if moved is not None:
+            moved.write_back()
         return self._post_forward(output, state, output_device)
 
     @uncompiled
@@ -98,6 +105,10 @@ class DDPEngine(Engine):
         exchange = self._live_exchange()
         if (exchange is None or self._stage is _Stage.WAITING) and self._would_train(call.model):
             exchange = self._start(call.model, call.caller)
+        elif exchange is None and call.model.training and not self._is_copy and launcher.has_group():
+            # It may learn under `no_grad`, by a rule of its own, and that has to be noticed.
+            device = device_of(call.model) or torch.device("cpu")
+            self.register_beside(self._group.get(device), device)
         if isinstance(exchange, StockDDPEngine):
             return exchange if exchange.accepts(call) else self._local, None, output_device
 
@@ -248,6 +259,7 @@ class DDPEngine(Engine):
                 else:
                     engine.register_beside(group, device)
             self._register(model, group).follow_ignored_names()  # a copy is not among those
+        self._untrained_shapes = ()
         self._stage, self._layout = _Stage.STARTED, layout_of(model, group)
         self._child_hooks.remove()
         if debug.is_on:
@@ -310,6 +322,7 @@ class DDPEngine(Engine):
     def _stop_for_wrapper(self) -> None:
         self._stop()
         self._group.record_use()
+        self._untrained_shapes = ()
 
     def _check_supported(self, model: nn.Module, caller: CallStack) -> bool:
         """Frameworks shard or spread a model after `prepare`. If one has, this closes the engine."""
@@ -323,7 +336,22 @@ class DDPEngine(Engine):
         self._layout = Layout(devices="")
         self._reporter.add(unsupported.finding())
 
+    def before_saving(self, model: nn.Module) -> None:
+        """The file gets the plain model. A wrapper of the script's own is saved with it, and still works."""
+        if self.has_ranks() and self.external.wrapper is None:
+            self._watch_for_replacement(shapes_of(model.parameters()))
+
+    def _watch_for_replacement(self, shapes: tuple[tuple[int, ...], ...]) -> None:
+        if self._has_had_ranks and not self._is_copy and UNPREPARED_MODEL.name not in self._options.skip:
+            PROCESS.replaced.add(shapes, self._reporter)
+            PROCESS.update_global_hooks()
+
     def teardown(self) -> None:
+        if self._model() is not None:
+            PROCESS.replaced.discard(self._reporter)
+            PROCESS.update_global_hooks()
+        elif self._stage is not _Stage.CLOSED:
+            self._watch_for_replacement(self._untrained_shapes)
         self._stage = _Stage.CLOSED
         PROCESS.prepared.pop(self, None)
         self._stop()
@@ -360,6 +388,12 @@ class DDPEngine(Engine):
         if isinstance(exchange, StockDDPEngine):
             return exchange.ddp.join_hook(**settings)
         return JoinHook() if exchange is None else PROCESS.join_hook(exchange, model, **settings)
+
+
+@uncompiled
+def _pair_with_copies(given: tuple[Any, Any], call: Call) -> MovedArguments | None:
+    is_same = given[0] is call.args and given[1] is call.kwargs
+    return None if is_same else MovedArguments(given, (call.args, call.kwargs))
 
 
 def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,12 +18,13 @@ from ..grad_sync.process_state import PROCESS
 from ..reporting import Layout, Reporter, debug
 from ..stack import CallStack
 from ..torch_private import reducer as private
-from ..torch_private.frames import original_arguments
+from ..torch_private.frames import wrapper_arguments
 from ..unsupported import Unsupported
 from ..utils.compiling import uncompiled
 from ..utils.instances import instances_of
 from ..utils.trees import tensors_in
 from .base import Call, Engine, EngineContext
+from .moved_arguments import MovedArguments
 from .rank_group import layout_of
 from .rank_placement import RankPlacement, move_output
 from .single_device import SingleDeviceEngine
@@ -59,20 +60,34 @@ class ExternalDDPEngine(Engine):
         return call.is_batched and (self.calling_wrapper() is not None or self.active_wrapper() is not None)
 
     def run(self, call: Call) -> Any:
-        state = self._pre_forward(call)
+        state, moved = self._pre_forward(call)
         output = self._local.run(call)
+        if moved is not None:
+            moved.write_back()
         if state is not None:
             _post_forward(state, output)
         return output
 
     @uncompiled
-    def _pre_forward(self, call: Call) -> ModelState | None:
-        """The model's state, if the call trains and does not come through the wrapper."""
+    def _pre_forward(self, call: Call) -> tuple[ModelState | None, MovedArguments | None]:
+        """The model's state, if the call trains past the wrapper, and the arguments that a wrapper copied."""
         inputs = call.args, call.kwargs
-        if self.follow_calling_wrapper(inputs, call.caller) or self.wrapper is None:
-            return None
-        state = self.wrapper.live_state()
-        return state if state is not None and PROCESS.pre_forward(state, inputs, is_forward=False) else None
+        if self.follow_calling_wrapper(inputs, call.caller):
+            ddp = self.calling_wrapper()
+            if ddp is None or PROCESS.wrappers[ddp].live_state() is not None:
+                return None, None
+            if (
+                not ddp.require_backward_grad_sync
+                and torch.is_grad_enabled()
+                and private.awaits_first_static_step(ddp)
+            ):
+                ddp.require_backward_grad_sync = True  # until `no_sync` ends
+                ddp.reducer.prepare_for_forward()
+            return None, MovedArguments(*wrapper_arguments(call.caller, ddp)) if ddp.device_ids else None
+        state = None if self.wrapper is None else self.wrapper.live_state()
+        return state if state is not None and PROCESS.pre_forward(
+            state, inputs, is_forward=False
+        ) else None, None
 
     def calling_wrapper(self) -> DistributedDataParallel | None:
         """The wrapper around this model whose forward is running, if there is one."""
@@ -179,6 +194,7 @@ class WrapperState:
         self._state: ModelState | None = None  # None while the wrapper's own reducer runs
         # Of the wrapper's running call:
         self._trains = False
+        self._moved: MovedArguments | None = None
         self._output_device: torch.device | None = None
 
     @property
@@ -226,12 +242,13 @@ class WrapperState:
     def pre_forward(
         self, ddp: DistributedDataParallel, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        self._output_device = None
+        self._output_device = self._moved = None
         if ddp.device_ids:
             devices = [tensor.device for tensor in tensors_in((args, kwargs))]
             self._output_device = self._placement.other_ranks_gpu(devices, ddp.device)
             if any(device != ddp.device for device in devices):
                 moved_args, moved_kwargs = ddp.to_kwargs(args, kwargs, ddp.device_ids[0])
+                self._moved = MovedArguments((args, kwargs), (moved_args[0], moved_kwargs[0]))
                 args, kwargs = moved_args[0], moved_kwargs[0]
         self._begin_call((args, kwargs))
         return args, kwargs
@@ -239,7 +256,9 @@ class WrapperState:
     def enter_running_call(self, ddp: DistributedDataParallel, inputs: object, caller: CallStack) -> None:
         """In place of `pre_forward`, in the wrapper's first call. It has moved the inputs itself."""
         if ddp.device_ids and self._state is not None:
-            devices = [tensor.device for tensor in tensors_in(original_arguments(caller, ddp))]
+            given, moved = wrapper_arguments(caller, ddp)
+            self._moved = MovedArguments(given, moved)
+            devices = [tensor.device for tensor in tensors_in(given)]
             self._output_device = self._placement.other_ranks_gpu(devices, ddp.device)
         self._begin_call(inputs)
 
@@ -247,6 +266,9 @@ class WrapperState:
         self._trains = self._state is not None and PROCESS.pre_forward(self._state, inputs, is_forward=True)
 
     def post_forward(self, output: Any) -> Any:
+        moved, self._moved = self._moved, None
+        if moved is not None:
+            moved.write_back()
         if self._trains and self._state is not None:
             PROCESS.post_forward(self._state, output)
         return output if self._output_device is None else move_output(output, self._output_device)

@@ -11,7 +11,8 @@ from torch import nn
 from ..comm import launcher
 from ..grad_sync.rules import BATCH_ON_OTHER_GPU, IDLE_GPUS, MODEL_ON_OTHER_GPU
 from ..options import Options
-from ..reporting import Reporter, calling_line
+from ..reporting import Location, Reporter, calling_line
+from ..reporting.locations import enclosing_block, quoted
 from ..utils.devices import device_of, move_inputs, move_model
 from ..utils.trees import map_tensors, tensors_in
 from .base import Call
@@ -22,7 +23,7 @@ def move_output(output: Any, device: torch.device) -> Any:
 
 
 class RankPlacement:
-    """Chooses this rank's GPU and moves things there. It keeps no state, since the script may move them too.
+    """Chooses this rank's GPU and moves things there. It remembers none, since the script may move them.
 
     The GPU is the one from `device_ids`, else the one that the script made current, else `LOCAL_RANK`.
     """
@@ -30,6 +31,7 @@ class RankPlacement:
     def __init__(self, options: Options, reporter: Reporter) -> None:
         self._options = options
         self._reporter = reporter
+        self._device_blocks: dict[Location | None, Location | None] = {}  # around each line with a finding
 
     def at_prepare(self, model: nn.Module, undo: ExitStack) -> None:
         """A model on the CPU waits for its inputs, unless the user asked for GPUs."""
@@ -98,14 +100,28 @@ class RankPlacement:
             action = (
                 f"the batch is copied from {origin} to {gpu}, and the result back to where the labels are."
             )
-            self._reporter.add(BATCH_ON_OTHER_GPU.finding("", calling_line(), action=action))
+            self._reporter.add(
+                BATCH_ON_OTHER_GPU.finding("", calling_line(), action=action, fix=self._block_remedy())
+            )
         return origin
 
     def move(self, model: nn.Module, gpu: torch.device) -> None:
         device = device_of(model)
         move_model(model, gpu)
         if device is not None and device.type == "cuda" and device != gpu:
-            self._reporter.add(MODEL_ON_OTHER_GPU.finding(action=f"moved from {device} to {gpu}."))
+            self._reporter.add(
+                MODEL_ON_OTHER_GPU.finding(action=f"moved from {device} to {gpu}.", fix=self._block_remedy())
+            )
+
+    def _block_remedy(self) -> str | None:
+        """Inside `with torch.cuda.device(0)`, "cuda" means the same GPU on every rank."""
+        if (line := calling_line()) not in self._device_blocks:
+            self._device_blocks[line] = enclosing_block("cuda.device(")
+        if (block := self._device_blocks[line]) is None:
+            return None
+        return (
+            f'Remove the torch.cuda.device block at {quoted(block)}: in it, "cuda" is that GPU on every rank.'
+        )
 
     def warn_of_idle_gpus(self, device: torch.device) -> None:
         if device.type == "cpu" and torch.cuda.is_available() and IDLE_GPUS.name not in self._options.skip:

@@ -57,7 +57,10 @@ class StockDDPEngine(Engine):
     @uncompiled
     def _copy_flags_from(self, model: nn.Module) -> None:
         """`no_sync` and `Join` set these on the model, which they take for the wrapper."""
-        self.ddp.require_backward_grad_sync = may_sync(self._model)
+        # An exchange too many changes nothing, since the average of averaged gradients is the same.
+        self.ddp.require_backward_grad_sync = may_sync(self._model) or private.awaits_first_static_step(
+            self.ddp
+        )
         if private.JOIN_CONFIG in vars(model):
             setattr(self.ddp, private.JOIN_CONFIG, vars(model)[private.JOIN_CONFIG])
 

@@ -10,6 +10,7 @@ there is none, as with tokens picked by a mask, a line that runs for each batch 
 holds nothing but repeats.
 """
 
+import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ class Epoch:
         self.shared_number: int | None = None  # set where the order comes from the first rank
         self.has_ended = False
         self.batches = 0
+        self.is_read_ahead = False  # by another thread, so `batches` depends on timing
         self.was_asked = False  # `gather` or `mean` has been called since it began
         self.loader = weakref.ref(loader)
         self.loader_id, self._iterator = loader_id, weakref.ref(iterator)
@@ -73,6 +75,7 @@ class Epoch:
     def record_delivery(self) -> None:
         size = self.announced.popleft() if self.announced else BatchSize(0)
         self.batches += 1
+        self.is_read_ahead |= threading.current_thread() is not threading.main_thread()
         self._samples += size.samples
         self._recent.append(range(self._samples - size.samples, self._samples))
         self._repeats += range(self._samples - size.repeats, self._samples)

@@ -4,10 +4,19 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch.utils.hooks import RemovableHandle
 
 from ..torch_private import reducer as private
 from ..utils.compiling import uncompiled
+
+
+def run_in_backward(function: Callable[[torch.Tensor], None]) -> None:
+    """Call it inside a backward pass that does nothing else, and that ends at once."""
+    with torch.inference_mode(False):
+        seed = torch.ones((), device="cpu", requires_grad=True)  # a zero would pass for an empty batch
+        seed.register_hook(function)
+        seed.backward()
 
 
 class BackwardPass:

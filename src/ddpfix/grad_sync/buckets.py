@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ..reporting import debug
 from ..torch_private.reducer import Reducer, bucket_layout, copy_each
+from .backward import run_in_backward
 from .keywords import SyncSettings
 
 
@@ -86,10 +87,7 @@ class Buckets(ABC):
         """Launch the rest, wait, and write each average to `.grad`. It may skip those in `unwanted`."""
         self.launch_early()
         # The reducer waits when the running backward pass ends, so give it a pass that ends at once.
-        with torch.inference_mode(False):
-            seed = torch.zeros((), device="cpu", requires_grad=True)
-            seed.register_hook(lambda _: self.launch_next())
-            seed.backward()
+        run_in_backward(lambda _: self.launch_next())
         self.launched, self.consumed = 0, set()
         self._write_back(unwanted)
 

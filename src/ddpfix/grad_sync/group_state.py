@@ -33,7 +33,7 @@ from . import handshake
 from .join import ModelJoinHook
 from .model_state import ModelState
 from .phase import Phase
-from .rules import NO_HOST_GROUP
+from .rules import ADVICE, NO_HOST_GROUP
 from .status import Status
 
 _REMEMBERED_PASSES = 3  # enough for two passes of a discriminator and one of its generator
@@ -92,6 +92,10 @@ class GroupState:
         if self._channel is not None:
             self._channel.close()
         del self.group
+
+    def expected_models(self) -> list[ModelState]:
+        """Those that the next backward pass is likely to reach. Before any pass, the first one."""
+        return list(self._models_with(self._expected).values()) or self.models[:1]
 
     def add_join_hook(self, model: ModelState, hook: ModelJoinHook) -> None:
         self._join_hooks[model] = hook
@@ -154,12 +158,14 @@ class GroupState:
         self._predict_next_pass(tuple(models), messages)
         for hook in self.active_join_hooks():
             hook.post_exchange(active)
+        for model in models.values():
+            model.optimizers_in_backward.step()
 
     def report_findings(self) -> None:
         """Call it after the last collective, since a warning may raise and the other ranks would wait."""
         findings, self._findings = self._findings, []
         for model, finding in findings:
-            model.config.reporter.add(finding)
+            model.config.reporter.add(finding, is_advice=finding.name in ADVICE)
 
     def _launch_prefix(self, *, only_ready: bool, has_joined: bool = False) -> None:
         """Launch early buckets in the shared order, up to the first that has to wait (rule 1)."""
@@ -227,9 +233,11 @@ class GroupState:
             where, tuple(self._by_id), in_flight, stale, changed, has_new_model, has_joined, statuses
         )
         what = _describe(needed, has_joined) if debug.is_on else ""
-        return channel.all_gather(
-            own, what, where, point=RankMessage.__name__, gives_way=where == START_OF_TRAINING
+        # A plain tuple, since a pickle would spell out the class's name.
+        gathered = channel.all_gather(
+            tuple(own), what, where, point=RankMessage.__name__, gives_way=where == START_OF_TRAINING
         )
+        return list(map(RankMessage._make, gathered))
 
     def _reconcile(self, channel: Channel, messages: list[RankMessage], needed: Sequence[ModelState]) -> bool:
         """Bring all ranks to the same collectives and the same models. True if that took a handshake."""

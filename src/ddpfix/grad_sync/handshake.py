@@ -13,6 +13,7 @@ from ..comm.channel import Channel
 from ..reporting import Finding
 from ..reporting.wording import listed
 from . import buffers
+from .early_copies import COPIED_BEFORE_BROADCAST, find_early_copy
 from .param_table import ParamTable, TensorSpec, first_difference
 from .phase import Phase
 from .rules import LATE_BROADCAST
@@ -114,17 +115,22 @@ def sync_module_states(model: "ModelState", specs: list[ModelSpec], channel: Cha
         named = buffers.named_buffers(root)
         tensors += [named[name] for name in buffers.in_common([spec.buffers for spec in specs])]
     device = params.device if params.parameters or not tensors else tensors[0].device
+    may_change = is_first and channel.rank > 0 and COPIED_BEFORE_BROADCAST.name not in model.config.skip
+    pairs = zip(params.names, params.parameters, strict=True)
+    watched = {name: each for name, each in pairs if may_change and collectives.is_plain(each)}
+    before = collectives.checksums(list(watched.values()))
     collectives.broadcast(tensors, 0, model.config.group, device, f"{model.label()}, new weights")
+    findings = list(filter(None, [find_early_copy(watched, before)]))
     used = [
         name
         for name in sorted(unsynced)
         if len({spec.checksums[name] for spec in specs if name in spec.checksums}) > 1
     ]
     if not used:
-        return []
+        return findings
     problem = f"{listed(used)} differed between ranks during a forward. {LATE_BROADCAST.why}"
     action = f"every rank now has the weights of rank {channel.ranks[0]}."
-    return [LATE_BROADCAST.finding(problem=problem, action=action, parameters=used)]
+    return [*findings, LATE_BROADCAST.finding(problem=problem, action=action, parameters=used)]
 
 
 def _spec_of(model: "ModelState", is_needed: bool) -> ModelSpec:

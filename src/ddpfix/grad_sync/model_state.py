@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,11 +15,18 @@ from ..comm import collectives, launcher
 from ..comm.channel import Channel
 from ..reporting import Finding, Reporter, debug
 from ..torch_private import reducer as private
+from ..torch_private.modules import is_transformed
 from ..unsupported import Unsupported, find_unsupported
 from ..utils.hooks import HookSet
 from .buffers import NO_BUFFERS, Buffers
+from .drift import causes
+from .drift.detector import DriftDetector
+from .drift.initialisation import Initialisation
+from .drift.rules import INITIALISED_IN_FORWARD, UNEXCHANGED_UPDATE
+from .drift.without_exchange import UpdatesWithoutExchange
 from .evidence import Evidence
 from .handshake import Handshake
+from .in_backward import OptimizersInBackward
 from .keywords import SyncSettings
 from .monitors import MonitorSet, Step
 from .no_sync import SyncDecision
@@ -27,6 +34,7 @@ from .param_table import ParamTable, ignored_names
 from .phase import Phase
 from .reduction import Reduction
 from .schedule import is_check_step
+from .skipped_batches import SKIPPED_BATCHES, SkippedBatches
 from .status import NoUsage, Status, gradients_on_any_rank
 from .usage import Usage, UsageTracker
 
@@ -64,6 +72,7 @@ class _Progress:
 
     step: int  # the number of the next exchange, the same on all ranks
     calls: int = 0  # validation included
+    unused_forwards: set[int] = field(default_factory=set)  # by the number of the call
     has_gradients: bool = False  # from a backward pass on this rank
     status: Status | None = None  # as it was sent, since the ranks may need several rounds to agree
 
@@ -89,11 +98,16 @@ class ModelState:
         self._buffers = Buffers()
         self._sync = SyncDecision(config.may_sync)
         self._lazy_layer_hooks = HookSet()
+        self._initialisation = Initialisation()
+        self.optimizers_in_backward = OptimizersInBackward()
 
         # What is only reported.
         self.usage = UsageTracker(self.params, process.watcher)
         self._evidence = Evidence()
         self._monitors = MonitorSet(config.skip)
+        self._drift = DriftDetector(config.skip, process.owners)
+        self._updates = UpdatesWithoutExchange(process.unused_numbers)
+        self._skipped_batches = SkippedBatches()
         self._claim_parameters(root)
 
     @property
@@ -130,8 +144,19 @@ class ModelState:
     # One step, in order
 
     def count_call(self) -> None:
-        """Stock DDP would broadcast buffers in each call, also in one that does not train."""
-        self._progress.calls += not private.is_in_backward()
+        """Also one that builds no graph: it may write weights, and stock DDP would broadcast buffers."""
+        if private.is_in_backward() or self.phase is Phase.CLOSED:
+            return
+        self._progress.calls += 1
+        if is_transformed():
+            return
+        if self.handshake.model_id is not None:
+            self._initialisation.pre_call(self.params)
+        may_learn = torch.is_grad_enabled() or getattr(self.root(), "training", False)
+        if may_learn and self.config.may_sync() and UNEXCHANGED_UPDATE.name not in self.config.skip:
+            finding = self._updates.pre_call(self.step, self.params, self.config.group)
+            if finding is not None and not self._progress.has_gradients:
+                self.config.reporter.advise(finding)
 
     def pre_forward(self, inputs: object, is_forward: bool) -> None:
         """`is_forward` is False for the model's other methods, which a stock wrapper would not see."""
@@ -140,15 +165,28 @@ class ModelState:
         is_checked = is_check_step(step)
         if is_checked:
             self._monitors.pre_forward(step, inputs)
+        if not is_transformed():
+            self._drift.pre_forward(step, inputs)
+            if self.handshake.model_id is not None:
+                self._initialisation.pre_call(self.params)
         self.usage.pre_forward(self.root() or nn.Module(), is_forward, is_checked)
 
-    def post_forward(self, output: object, has_graph: bool) -> None:
-        self.usage.post_forward(output, is_check_step(self._progress.step))
+    def post_forward(self, output: object, has_graph: bool) -> int:
+        """Returns the number of the call, for `on_output_gradient`."""
+        progress = self._progress
+        self._drift.post_forward()
+        self.usage.post_forward(output, is_check_step(progress.step))
         if has_graph:
             self._sync.record_forward()
+            if getattr(self.root(), "training", False):
+                progress.unused_forwards.add(progress.calls)
         elif self._phase_after_backward is Phase.FORWARD_RESUMED:  # no further backward pass can follow
             self.usage.reset()
         self._set_phase_outside_backward(Phase.IDLE)
+        return progress.calls
+
+    def on_output_gradient(self, call: int) -> None:
+        self._progress.unused_forwards.discard(call)
 
     def pre_backward(self) -> None:
         """When a backward pass first reaches this model."""
@@ -161,6 +199,8 @@ class ModelState:
             for index in ready:
                 self.reduction.mark_ready(old.parameters[index])
         self._progress.has_gradients = self._had_backward = True
+        self._drift.mark(self.step, causes.FORWARD)
+        self.optimizers_in_backward.take_over(self.params.parameters)
         if self._sync.decide(is_inside_forward=self._phase_after_backward in _IN_FORWARD):
             self.phase = Phase.BACKWARD
             self.reduction.pre_backward()
@@ -176,7 +216,14 @@ class ModelState:
             if root is not None and self.config.settings.broadcasts_buffers:
                 digest = self._buffers.digest(root, self.params.buffer_slots)
             usage = self._usage_to_send()
-            progress.status = Status(self.reduction.gradient_kinds(), digest, progress.calls, usage)
+            progress.status = Status(
+                self.reduction.gradient_kinds(),
+                digest,
+                progress.calls,
+                usage,
+                len(progress.unused_forwards) + self._skipped_batches.batches_read(),
+                self._drift.digest_to_send(progress.step, root or nn.Module()),
+            )
         return progress.status
 
     def _usage_to_send(self) -> Usage | NoUsage:
@@ -196,13 +243,11 @@ class ModelState:
         step, params = self._progress.step, self.params
         gradients = gradients_on_any_rank(statuses)
         buffers = self._buffers.on_all_ranks([status.buffers for status in statuses], channel)
-        findings = []
-        if is_check_step(step):
-            root, has_all_ranks = self.root() or nn.Module(), len(active) == channel.size
-            findings = self._monitors.check(
-                Step(step, root, params, buffers, gradients, has_all_ranks), channel
-            )
+        root, reached = self.root() or nn.Module(), self.reduction.ready.log
+        view = Step(step, root, params, buffers, gradients, reached, len(active) == channel.size)
+        findings = self._monitors.check(view, channel) if is_check_step(step) else []
         self.reduction.average(gradients, channel, step)
+        findings += self._compare_ranks(view, statuses, channel)
         if buffers:
             what = f"{self.label()}, buffers" if debug.is_on else ""
             collectives.broadcast(list(buffers.values()), active[0], self.config.group, params.device, what)
@@ -212,6 +257,19 @@ class ModelState:
         if debug.is_on:
             debug.log(f"exchanged: {self.label()}")
         self._progress = _Progress(step + 1)
+        self._updates.post_exchange()
+        self._skipped_batches.post_exchange()
+        return findings
+
+    def _compare_ranks(self, step: Step, statuses: Sequence[Status], channel: Channel) -> list[Finding]:
+        skip, findings = self.config.skip, []
+        if not self._drift.has_reported_weights:
+            is_wanted = self.config.settings.broadcasts_weights and INITIALISED_IN_FORWARD.name not in skip
+            findings += self._initialisation.synchronize(step, channel, is_wanted)
+        findings += self._drift.check(step, [status.digest for status in statuses], channel)
+        if step.has_all_ranks and SKIPPED_BATCHES.name not in skip:
+            counts = [status.batches for status in statuses]
+            findings += filter(None, [self._skipped_batches.check(step.number, counts, channel.ranks)])
         return findings
 
     def post_backward(self, *, keep_newest: bool = False) -> None:
@@ -225,12 +283,17 @@ class ModelState:
             self.usage.pre_forward(self.root() or nn.Module(), is_forward=True, is_check_step=False)
         self.phase = self._phase_after_backward
 
+    def pre_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if (root := self.root()) is not None:
+            self._drift.pre_optimizer_step(self.step, root, optimizer)
+
     def post_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Show the monitors which parameters may have been updated from this rank's gradients alone."""
         had_backward, self._had_backward = self._had_backward, False
         root = self.root()
         if root is None or self.config.group.size() == 1:
             return
+        self._drift.post_optimizer_step(self.step, root, optimizer)
         suspects: Collection[str]
         if not had_backward and self.params.has_new_parameters(root):
             self.refresh()  # new parameters have no hooks, so a pass that reached only those went unseen
@@ -244,6 +307,12 @@ class ModelState:
         for finding in self._monitors.post_optimizer_step(optimizer, unexchanged):
             self._progress.has_gradients = False  # they are applied, so it is too late to exchange them
             self.config.reporter.add(finding)
+
+    def has_unused_forward(self) -> bool:
+        return bool(self._progress.unused_forwards)
+
+    def forget_unused_forwards(self) -> None:
+        self._progress.unused_forwards.clear()
 
     def forget_forwards(self) -> None:
         self._sync.forget_forwards()
@@ -287,6 +356,9 @@ class ModelState:
         self.params, self._buffers = ParamTable(nn.Module()), Buffers()
         self.reduction.track(self.params)
         self.reduction.drop_buckets()
+        self._monitors.close()
+        self._drift.post_forward()
+        self._drift = DriftDetector(self.config.skip, ())
         self.usage = UsageTracker(self.params, self._process.watcher)
 
     def _replace_params(self, root: nn.Module) -> None:
@@ -300,6 +372,7 @@ class ModelState:
 
     def _claim_parameters(self, root: nn.Module) -> None:
         self._process.claim(self)
+        self._drift.track(self.params)
         self.reduction.track(self.params)
         if any(isinstance(module, nn.SyncBatchNorm) for module in root.modules()):
             self.reduction.disable_overlap()
@@ -310,6 +383,7 @@ class ModelState:
 
     def _release_parameters(self) -> None:
         self._lazy_layer_hooks.remove()
+        self.optimizers_in_backward.release()
         self._process.release(self)
 
     def _lazy_layer_called(self, args: object) -> None:

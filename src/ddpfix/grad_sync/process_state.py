@@ -2,6 +2,7 @@
 
 import weakref
 from functools import partial
+from itertools import count
 from operator import attrgetter
 from typing import Any, Protocol
 
@@ -10,19 +11,21 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ..comm import launcher
 from ..torch_private import reducer as private
 from ..utils.compiling import uncompiled
 from ..utils.trees import tensors_in
-from .backward import BackwardPass
+from .backward import BackwardPass, run_in_backward
 from .first_uses import TensorWatcher
 from .group_state import GroupState
 from .join import ModelJoinHook
 from .model_state import ModelConfig, ModelState
 from .phase import Phase
+from .replaced_models import ReplacedModels
+from .zero_loss import BackwardInterceptor, is_new_zero
 
 
 class PreparedModel(Protocol):
@@ -36,7 +39,7 @@ class ProcessState:
     """What the models of one process share. There is one instance, `PROCESS`, and the exchange has no other.
 
     It exists because one backward pass may reach several models, in several groups, and ends only once. It
-    keeps no model alive. While any model is registered, it has a post-step hook on all optimizers.
+    keeps no model alive. While any model is registered, it has hooks on all optimizers and on `backward`.
     """
 
     def __init__(self) -> None:
@@ -50,7 +53,10 @@ class ProcessState:
         self.wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, Any] = weakref.WeakKeyDictionary()
         # The parameters whose class is swapped until their next use, to find the line that uses them.
         self.watcher = TensorWatcher()
-        self._optimizer_hook: RemovableHandle | None = None
+        self.replaced = ReplacedModels()
+        self.unused_numbers = count()
+        self._global_hooks: list[RemovableHandle | BackwardInterceptor] = []
+        self._passes = 0  # that have reached a model
 
         # The backward pass that is running, or that raised.
         self._backward: BackwardPass | None = None
@@ -72,13 +78,14 @@ class ProcessState:
     def post_forward(self, model: ModelState, output: object) -> None:
         """2. Hook the outputs: this rank may give no parameter a gradient, and still has to take part."""
         nodes = {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None}
-        model.post_forward(output, has_graph=bool(nodes))
+        call = model.post_forward(output, has_graph=bool(nodes))
         for node in nodes:
-            node.register_prehook(partial(self._on_output_gradient, model))
+            node.register_prehook(partial(self._on_output_gradient, model, call))
 
     @uncompiled
-    def _on_output_gradient(self, model: ModelState, gradients: object) -> None:
+    def _on_output_gradient(self, model: ModelState, call: int, gradients: object) -> None:
         """3a. Backward has reached an output of the model."""
+        model.on_output_gradient(call)
         if private.is_full_backward() and model.phase is not Phase.CLOSED:
             self._on_gradient(model, is_logged=False)
             model.usage.record_output_gradient()
@@ -105,6 +112,7 @@ class ProcessState:
         if self._backward is None:
             self._backward = BackwardPass(self._post_backward)
         self._reached.append(model)
+        self._passes += 1
         if is_logged:
             model.reduction.ready.forget_earlier_passes()
         model.pre_backward()
@@ -148,14 +156,40 @@ class ProcessState:
             model.post_backward(keep_newest=model is keep_newest_of)
 
     @uncompiled
+    def _pre_optimizer_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+        if not private.is_in_backward():
+            for group in list(self._groups.values()):
+                for model in group.models:
+                    model.pre_optimizer_step(optimizer)
+
+    @uncompiled
     def _post_optimizer_step(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
         """7. After the step and not before it, since Lightning runs backward inside `step(closure)`."""
         if not private.is_in_backward():
             for group in list(self._groups.values()):
                 for model in group.models:
                     model.post_optimizer_step(optimizer)
+            if self.replaced and launcher.has_several_ranks():
+                self.replaced.check(optimizer, self.owners)
 
     # Other ways into a step
+
+    @uncompiled
+    def _on_other_backward(self, losses: object) -> None:
+        """A pass has reached no model. If it stands for a batch with no targets, the other ranks wait."""
+        if private.is_in_backward() or not is_new_zero(losses):
+            return
+        groups = self._groups_in_use()
+        models = [model for group in groups for model in group.models if model.has_unused_forward()]
+        models = models or [model for group in groups for model in group.expected_models()]
+
+        def reach_models(gradient: torch.Tensor) -> None:
+            for model in models:
+                model.forget_unused_forwards()
+                self._on_gradient(model, is_logged=False)
+
+        if models:
+            run_in_backward(reach_models)
 
     def sync_new_weights(self, model: ModelState, *, may_wait: bool = True) -> None:
         """Before weights are used for training: make those that are new equal on all ranks.
@@ -226,17 +260,26 @@ class ProcessState:
         """Not a collective: the other ranks learn of the model at its first handshake."""
         model = ModelState(root, config, self)
         self.group_state(config.group).add(model)
-        if self._optimizer_hook is None:
-            self._optimizer_hook = register_optimizer_step_post_hook(self._post_optimizer_step)
+        self.update_global_hooks()
         return model
 
     def unregister(self, model: ModelState) -> None:
         """Only `ModelState.close` calls this."""
         if model.config.group in self._groups:
             self._groups[model.config.group].remove(model)
-        if self._optimizer_hook is not None and not self._groups_in_use():
-            self._optimizer_hook.remove()
-            self._optimizer_hook = None
+        self.update_global_hooks()
+
+    def update_global_hooks(self) -> None:
+        """They exist only while a model is registered, or may be replaced by one that is not prepared."""
+        if not self._groups_in_use() and not self.replaced:
+            while self._global_hooks:
+                self._global_hooks.pop().remove()
+        elif not self._global_hooks:
+            self._global_hooks = [
+                register_optimizer_step_pre_hook(self._pre_optimizer_step),
+                register_optimizer_step_post_hook(self._post_optimizer_step),
+                BackwardInterceptor(lambda: self._passes, self._on_other_backward),
+            ]
 
     def claim(self, model: ModelState) -> None:
         self.owners.update(dict.fromkeys(map(id, model.params.parameters), model))

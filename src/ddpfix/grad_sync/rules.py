@@ -1,7 +1,12 @@
 """Every finding that the DDP engine can make. A monitor's rule is in the monitor's own file."""
 
 from ..reporting import Rule
+from .drift.rules import DRIFT_RULES, LEARNED_BUFFER, WEIGHTS_DRIFT
+from .early_copies import COPIED_BEFORE_BROADCAST
 from .monitors import MONITORS
+from .monitors.identical_noise import IDENTICAL_NOISE
+from .replaced_models import UNPREPARED_MODEL
+from .skipped_batches import SKIPPED_BATCHES
 
 UNUSED_PARAMETER = Rule(
     name="unused-parameter",
@@ -98,6 +103,13 @@ NO_HOST_GROUP = Rule(
     patched=False,
 )
 
+_WATCHED = (
+    *(monitor.rule for monitor in MONITORS),
+    *DRIFT_RULES,
+    SKIPPED_BATCHES,
+    COPIED_BEFORE_BROADCAST,
+    UNPREPARED_MODEL,
+)
 RULES = (
     UNUSED_PARAMETER,
     USED_OUTSIDE_FORWARD,
@@ -108,11 +120,17 @@ RULES = (
     MODEL_ON_OTHER_GPU,
     BATCH_ON_OTHER_GPU,
     IDLE_GPUS,
-    *(monitor.rule for monitor in MONITORS),
+    *_WATCHED,
     LATE_BROADCAST,
     UNSUPERVISED_DDP,
     NO_HOST_GROUP,
 )
 
 SUPERVISION = "supervised-reduction"
-SAFEGUARDS = (SUPERVISION, IDLE_GPUS.name, *(monitor.rule.name for monitor in MONITORS))  # for `skip=`
+SAFEGUARDS = (SUPERVISION, IDLE_GPUS.name, *(rule.name for rule in _WATCHED))  # for `skip=`
+# These warn under `strict` too, since a script that is right may get them.
+ADVICE = frozenset(
+    rule.name
+    for rule in (*DRIFT_RULES, IDENTICAL_NOISE, SKIPPED_BATCHES, COPIED_BEFORE_BROADCAST)
+    if rule not in (WEIGHTS_DRIFT, LEARNED_BUFFER)
+)

@@ -31,6 +31,8 @@ class Status(NamedTuple):
     buffers: BufferDigest
     calls: int  # since the last exchange, validation included
     usage: Usage | NoUsage
+    batches: int  # since the last exchange: see `SkippedBatches`
+    digest: tuple[int, int] | None  # on some steps: a step, and the digest of the model at that step
 
 
 def gradients_on_any_rank(statuses: Sequence[Status]) -> bytes:

@@ -1,5 +1,7 @@
 """Lines of the user's code, and how to tell them from torch's and ours."""
 
+import ast
+import contextlib
 import linecache
 import os
 import sys
@@ -93,6 +95,23 @@ def position_of_thread(thread: int) -> tuple[str, str | None]:
         elif not is_torch_or_stdlib(frame.f_code.co_filename):
             break
     return quoted(calling_line(innermost)), collective
+
+
+def enclosing_block(text: str) -> Location | None:
+    """The innermost running `with` statement of this thread whose heading contains `text`."""
+    for frame in stack():
+        file = frame.f_code.co_filename
+        source = "" if is_torch_or_stdlib(file) else "".join(linecache.getlines(file))
+        if text not in source:
+            continue
+        with contextlib.suppress(SyntaxError):
+            for node in reversed(list(ast.walk(ast.parse(source)))):
+                is_running = isinstance(node, ast.With) and node.lineno <= frame.f_lineno <= (
+                    node.end_lineno or 0
+                )
+                if is_running and any(text in ast.unparse(item) for item in node.items):  # type: ignore[attr-defined]
+                    return Location(file, node.lineno)  # type: ignore[attr-defined]
+    return None
 
 
 def line_of(error: BaseException) -> Location | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..stack import CallStack, Frame
 from .modules import CALL
@@ -31,10 +32,15 @@ def called_module(frame: Frame) -> nn.Module | None:
     return frame.variable("self") if frame.code.co_name == CALL else None
 
 
-def original_arguments(stack: CallStack, ddp: nn.Module) -> object:
-    """What the wrapper's running call was given. Its `forward` keeps only the moved copies."""
-    frame = next((frame for frame in stack if called_module(frame) is ddp), None)
-    return frame and (frame.variable("args"), frame.variable("kwargs"))
+def wrapper_arguments(stack: CallStack, ddp: nn.Module) -> tuple[object, object]:
+    """The arguments and keywords that the wrapper's running call was given, and its moved copies of them."""
+    moved = None
+    for frame in stack:
+        if frame.code is DistributedDataParallel.forward.__code__ and moved is None:
+            moved = frame.variable("inputs"), frame.variable("kwargs")
+        elif called_module(frame) is ddp:
+            return (frame.variable("args"), frame.variable("kwargs")), moved
+    return None, None
 
 
 def replicating_wrapper(stack: CallStack) -> nn.DataParallel | None:

@@ -259,6 +259,41 @@ def kept_apart_by_replicate(root: nn.Module) -> Iterator[torch.Tensor]:
                 yield from (each for ignored in state._init_args[1] for each in ignored.parameters())
 
 
+def _apply_optimizer_in_backward() -> Any:
+    return sys.modules.get("torch.distributed.optim.apply_optimizer_in_backward")
+
+
+def parameters_stepped_in_backward() -> int:
+    """How many parameters of this process `_apply_optimizer_in_backward` has been given."""
+    return len(getattr(_apply_optimizer_in_backward(), "param_to_acc_grad_map", ()))
+
+
+def optimizers_in_backward(parameter: torch.Tensor) -> list[torch.optim.Optimizer]:
+    return getattr(parameter, "_in_backward_optimizers", [])
+
+
+def hooks_that_step(parameter: torch.Tensor) -> Iterator[tuple[dict[int, Any], int]]:
+    """For each hook that runs those optimizers: the table that holds it, and its key."""
+    for handle in _apply_optimizer_in_backward().param_to_optim_hook_handle_map.get(parameter, ()):
+        if handle.id in (table := handle.hooks_dict_ref() or {}):
+            yield table, handle.id
+
+
+def is_shard(parameter: torch.Tensor) -> bool:
+    """Whether FSDP has given each rank another part of it, in an ordinary tensor."""
+    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has compiled anything in this process."""
+    return bool(getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).get("stats"))
+
+
+def awaits_first_static_step(ddp: DistributedDataParallel) -> bool:
+    """A wrapper with a static graph fails an internal assertion if its first step is under `no_sync`."""
+    return ddp.static_graph and not getattr(ddp, "_static_graph_delay_allreduce_enqueued", True)
+
+
 def active_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward is running, if any."""
     return getattr(DistributedDataParallel, "_active_ddp_module", None)

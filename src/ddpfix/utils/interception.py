@@ -1,4 +1,4 @@
-"""Lets one thread handle the calls to some functions of Python modules, and leaves the others alone."""
+"""Lets one thread handle the calls to some functions of modules or classes, and leaves the others alone."""
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ _thread = threading.local()
 _lock = threading.Lock()
 _users: Counter[tuple[ModuleType, str]] = Counter()
 _originals: dict[tuple[ModuleType, str], Callable[..., Any]] = {}
+_inherited: set[tuple[ModuleType, str]] = set()  # methods that a class has from its base
 
 
 @contextlib.contextmanager
@@ -25,7 +26,10 @@ def intercepting(functions: Sequence[tuple[ModuleType, str]], handler: CallHandl
             _users[place] += 1
             if _users[place] == 1:
                 _originals[place] = getattr(*place)
-                setattr(*place, functools.partial(_call, place, _originals[place]))
+                if place[1] not in vars(place[0]):
+                    _inherited.add(place)
+                wrapper = functools.partial(_call, place, _originals[place])
+                setattr(*place, _as_method(wrapper) if isinstance(place[0], type) else wrapper)
     outer, _thread.handling = getattr(_thread, "handling", None), (frozenset(functions), handler)
     try:
         yield
@@ -36,12 +40,19 @@ def intercepting(functions: Sequence[tuple[ModuleType, str]], handler: CallHandl
                 _users[place] -= 1
                 if not _users[place]:
                     setattr(*place, _originals.pop(place))
+                    if place in _inherited:
+                        _inherited.remove(place)
+                        delattr(*place)
 
 
 def original(module: ModuleType, name: str) -> Any:
     """The module's own function, whether or not it is intercepted now."""
     with _lock:
         return _originals.get((module, name)) or getattr(module, name)
+
+
+def _as_method(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def _call(place: tuple[ModuleType, str], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,10 @@ def copying_overrides(plain: Any, handlers: Handlers) -> dict[str, Any]:
         """A file gets the plain model. A shallow copy is a clone, and a child process prepares it again."""
         reduced = plain_view(model).__reduce_ex__(protocol)
         caller = next((frame.module for frame in CallStack()), None)
-        if isinstance(reduced, str) or caller not in (copy.__name__, _PROCESS_PICKLER):
+        is_for_file = caller not in (copy.__name__, _PROCESS_PICKLER)
+        if is_for_file and (handler := handlers.own(model)) is not None:
+            handler.before_saving(model)
+        if isinstance(reduced, str) or is_for_file:
             return reduced
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         if caller == copy.__name__:

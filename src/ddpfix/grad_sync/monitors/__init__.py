@@ -13,18 +13,16 @@ from ...comm.channel import END_OF_BACKWARD, Channel
 from ...reporting import Finding
 from .base import Monitor, Step
 from .identical_batches import IdenticalBatches
-from .learned_buffer import LearnedBuffer
+from .identical_noise import IdenticalNoise
 from .never_trained import NeverTrained
 from .unexchanged_step import UnexchangedStep
-from .weights_drift import WeightsDrift
 
 __all__ = ["MONITORS", "MonitorSet", "Step"]
 
 MONITORS: tuple[type[Monitor[Any]], ...] = (
     NeverTrained,
-    WeightsDrift,
-    LearnedBuffer,
     IdenticalBatches,
+    IdenticalNoise,
     UnexchangedStep,
 )
 
@@ -38,6 +36,10 @@ class MonitorSet:
     def pre_forward(self, step_number: int, inputs: object) -> None:
         for monitor in self._monitors:
             monitor.pre_forward(step_number, inputs)
+
+    def close(self) -> None:
+        for monitor in self._monitors:
+            monitor.close()
 
     def check(self, step: Step, channel: Channel) -> list[Finding]:
         """A collective. It is sent even if no monitor is due here, since `skip=` may differ between ranks."""

@@ -20,6 +20,9 @@ class Step(NamedTuple):
     params: ParamTable
     buffers: Mapping[str, torch.Tensor]  # those that every rank has
     gradients: bytes  # each parameter's `GradKind` over all ranks: zero if none has a gradient for it
+    reached: Sequence[
+        int
+    ]  # the parameters that this rank's pass gave a gradient, which a hook may have taken
     has_all_ranks: bool  # False under `Join`, once a rank has run out of batches
 
 
@@ -53,14 +56,5 @@ class Monitor(Generic[Collected]):
         """After any optimizer's step, if some parameters may hold gradients that were not exchanged."""
         return None
 
-
-def differing_ranks(names: Sequence[str], by_rank: Mapping[int, list[int]]) -> dict[str, list[int]]:
-    """For each name whose checksum differs between ranks, the ranks that disagree with the first."""
-    first = next(iter(by_rank.values()))
-    differing: dict[str, list[int]] = {}
-    for rank, checksums in by_rank.items():
-        if checksums != first:
-            for name, one, other in zip(names, first, checksums, strict=True):
-                if one != other:
-                    differing.setdefault(name, []).append(rank)
-    return differing
+    def close(self) -> None:
+        """When the model's exchange ends."""

@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
-
-from ...comm.collectives import checksums, is_plain
+from ...comm.collectives import checksums, is_plain, is_readable
 from ...reporting import Finding, Rule
 from ...utils.trees import tensors_in
 from .base import Monitor, Step
@@ -41,7 +39,7 @@ class IdenticalBatches(Monitor[_BatchChecksums]):
 
     def pre_forward(self, step_number: int, inputs: object) -> None:
         if self._compares(step_number) and len(self._inputs) < _MAX_INPUTS:
-            self._inputs += checksums([tensor for tensor in tensors_in(inputs) if _is_readable(tensor)])
+            self._inputs += checksums([tensor for tensor in tensors_in(inputs) if is_readable(tensor)])
 
     def is_due(self, step: Step) -> bool:
         return step.has_all_ranks and self._compares(step.number)
@@ -69,10 +67,3 @@ class IdenticalBatches(Monitor[_BatchChecksums]):
 
     def _compares(self, step_number: int) -> bool:
         return step_number <= _STEPS_TO_COMPARE and not self._batches_differed
-
-
-def _is_readable(tensor: torch.Tensor) -> bool:
-    try:
-        return is_plain(tensor) and tensor.data_ptr() != 0
-    except RuntimeError:  # under vmap
-        return False

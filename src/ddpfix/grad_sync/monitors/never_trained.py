@@ -32,6 +32,7 @@ class NeverTrained(Monitor[None]):
     def check(self, step: Step, by_rank: Mapping[int, None]) -> Finding | None:
         params = step.params
         self._trained.update(name for name, kind in zip(params.names, step.gradients, strict=True) if kind)
+        self._trained.update(params.names[index] for index in step.reached)
         pairs = zip(params.names, params.parameters, strict=True)
         names = [name for name, parameter in pairs if parameter.requires_grad and name not in self._trained]
         if step.number < _STEPS_TO_WAIT or not names:

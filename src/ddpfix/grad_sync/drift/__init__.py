@@ -1,0 +1,8 @@
+"""Notices that the ranks have parted, whatever the cause, and then finds the cause.
+
+- `detector.py`: compares one digest every few steps. Only when those differ does it look at single tensors.
+- `causes.py`: where in a step the weights parted.
+- `held_tensors.py`: buffers and plain attributes, and whether training depends on them.
+- `initialisation.py`: repairs the one cause that can be repaired, a layer that initialises itself.
+- `without_exchange.py`: the same comparison for a model that trains with no exchange at all.
+"""
