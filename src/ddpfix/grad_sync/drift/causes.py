@@ -13,7 +13,7 @@ from ...reporting import Location
 _MAX_RECORDS = 64
 
 
-class Cause(NamedTuple):
+class DriftCause(NamedTuple):
     """For the finding: a sentence, and what to do about it."""
 
     where: str
@@ -21,19 +21,19 @@ class Cause(NamedTuple):
     line: Location | None = None
 
 
-FORWARD = Cause(
+FORWARD = DriftCause(
     "They parted in forward, which writes weights from each rank's own batch.",
     "Average what forward writes, with ddpfix.mean(update), or make the write after optimizer.step().",
 )
-MAX_NORM = Cause(
+MAX_NORM = DriftCause(
     "They parted in forward, where an embedding with max_norm rescales only the rows of this rank's batch.",
     "Leave max_norm out, and call embedding.weight.data.renorm_(2, 0, max_norm) after optimizer.step().",
 )
-BACKWARD = Cause(
+BACKWARD = DriftCause(
     "They parted in backward, where a hook updates weights before their gradients are exchanged.",
     "Step after backward() returns, or use torch.distributed.optim._apply_optimizer_in_backward.",
 )
-BETWEEN_STEPS = Cause(
+BETWEEN_STEPS = DriftCause(
     "They parted between backward and the next forward, where the script writes weights.",
     "Write the same values on every rank: pass whatever comes from the batch or from noise through "
     "ddpfix.mean.",
@@ -58,11 +58,11 @@ class _Change(NamedTuple):
     gradients: int  # their digest, for an optimizer's step
 
 
-class Record(NamedTuple):
+class RankHistory(NamedTuple):
     """One rank's history, as it is sent."""
 
     optimizer_steps: list[OptimizerStep]
-    changes: dict[tuple[int, Cause | str], _Change]  # by step and part of the step, in order
+    changes: dict[tuple[int, DriftCause | str], _Change]  # by step and part of the step, in order
 
 
 class History:
@@ -70,12 +70,12 @@ class History:
 
     def __init__(self) -> None:
         self.optimizer_steps: deque[OptimizerStep] = deque(maxlen=_MAX_RECORDS)
-        self._marks: deque[tuple[int, Cause | str, Digest, Digest | None]] = deque(maxlen=_MAX_RECORDS)
+        self._marks: deque[tuple[int, DriftCause | str, Digest, Digest | None]] = deque(maxlen=_MAX_RECORDS)
 
     def mark(
         self,
         step: int,
-        part: Cause | str,
+        part: DriftCause | str,
         weights: Sequence[list[torch.Tensor]],
         gradients: Digest | None = None,
     ) -> None:
@@ -86,9 +86,9 @@ class History:
     def forget_marks(self) -> None:
         self._marks.clear()
 
-    def record(self, since: int) -> Record:
+    def record(self, since: int) -> RankHistory:
         """It waits for the GPU."""
-        changes: dict[tuple[int, Cause | str], _Change] = {}
+        changes: dict[tuple[int, DriftCause | str], _Change] = {}
         for (_, _, before, _), (step, part, after, gradients) in pairwise(self._marks):
             earlier = changes.get(
                 (step, part), _Change(before.value(), 0, gradients.value() if gradients else 0)
@@ -96,12 +96,12 @@ class History:
             amount = earlier.amount + difference(after.value(), before.value())
             changes[step, part] = earlier._replace(amount=amount)
         # A step that reads the loss spans several backward passes, so it may have begun earlier.
-        return Record(
+        return RankHistory(
             [each for each in self.optimizer_steps if each.step > since or each.reads_loss], changes
         )
 
 
-def find_cause(by_rank: Mapping[int, Record]) -> Cause | None:
+def find_cause(by_rank: Mapping[int, RankHistory]) -> DriftCause | None:
     (first_rank, first), *others = by_rank.items()
     for rank, other in others:
         cause = _different_steps(first.optimizer_steps, other.optimizer_steps, first_rank, rank)
@@ -112,12 +112,12 @@ def find_cause(by_rank: Mapping[int, Record]) -> Cause | None:
 
 def _different_steps(
     ours: list[OptimizerStep], theirs: list[OptimizerStep], rank: int, other: int
-) -> Cause | None:
+) -> DriftCause | None:
     our_counts, their_counts = (Counter(each[:2] for each in steps) for steps in (ours, theirs))
     for each in sorted(ours + theirs, key=lambda each: each.step):
         name, counts = each.optimizer, (our_counts[each[:2]], their_counts[each[:2]])
         if counts[0] != counts[1]:
-            return Cause(
+            return DriftCause(
                 f"They parted in the step of the optimizer {name}, whose step count differs: after step "
                 f"{each.step - 1} it ran {counts[0]} time(s) on rank {rank} and {counts[1]} on rank {other}.",
                 "Let all ranks step or skip together: decide on ddpfix.mean(loss), not on each rank's own.",
@@ -125,7 +125,7 @@ def _different_steps(
             )
     for one, another in zip(ours, theirs, strict=True):
         if one.optimizer == another.optimizer and one.rates != another.rates:
-            return Cause(
+            return DriftCause(
                 f"They parted in the step of the optimizer {one.optimizer}, whose learning rate is "
                 f"{list(one.rates)} on rank {rank} and {list(another.rates)} on rank {other}.",
                 "Step the scheduler on all ranks, on one number: scheduler.step(ddpfix.mean(metric)).",
@@ -133,7 +133,7 @@ def _different_steps(
             )
     return next(
         (
-            Cause(
+            DriftCause(
                 f"They parted in the step of the optimizer {each.optimizer}, which reads the loss that its "
                 "closure returns, and that is each rank's own.",
                 "End the closure with `return ddpfix.mean(loss)`.",
@@ -146,23 +146,23 @@ def _different_steps(
     )
 
 
-def _different_changes(ours: Record, theirs: Record) -> Cause | None:
+def _different_changes(ours: RankHistory, theirs: RankHistory) -> DriftCause | None:
     for (step, part), one in ours.changes.items():
         other = theirs.changes.get((step, part), one)
         if one.amount == other.amount:
             continue
-        if isinstance(part, Cause):
+        if isinstance(part, DriftCause):
             return part
         line = next((each.line for each in ours.optimizer_steps if each.optimizer == part), None)
         if one.gradients != other.gradients:
-            return Cause(
+            return DriftCause(
                 f"They parted in the step of the optimizer {part}: the script changed the gradients after "
                 "backward, and not alike on all ranks.",
                 "Pass what you add to the gradients, or scale them by, through ddpfix.mean.",
                 line,
             )
         if one.before == other.before:  # any step changes unequal weights unequally
-            return Cause(
+            return DriftCause(
                 f"They parted in the step of the optimizer {part}, though its gradients and learning rate "
                 "agree. So its state or settings differ, or it draws random numbers.",
                 "Build the optimizer and load its state on every rank alike.",

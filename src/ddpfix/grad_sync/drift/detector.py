@@ -23,7 +23,7 @@ from ..monitors import Step
 from ..param_table import ParamTable, common_module
 from ..schedule import FIRST_STEPS, is_check_step
 from . import causes
-from .causes import Cause, History, OptimizerStep, Record
+from .causes import DriftCause, History, OptimizerStep, RankHistory
 from .held_tensors import DependencyTrace, HeldTensors
 from .initialisation import rescaled_by_forward
 from .optimizers import Optimizers
@@ -38,7 +38,7 @@ class _Comparison(NamedTuple):
     """What each rank sends once the digests have differed."""
 
     checksums: dict[str, tuple[int, tuple[int, ...]]]  # and shapes, by name
-    history: Record
+    history: RankHistory
     used: set[str]  # the suspected tensors that this step's gradients depend on
 
 
@@ -87,7 +87,7 @@ class DriftDetector:
         if self._trace is not None:
             self._trace.stop()
 
-    def mark(self, step: int, part: Cause) -> None:
+    def mark(self, step: int, part: DriftCause) -> None:
         """A part of the step has ended."""
         if self._is_watching or step <= _WATCHED_STEPS:
             self._history.mark(step, part, self._grouped_weights)
@@ -231,11 +231,11 @@ class DriftDetector:
         self._history.forget_marks()
 
     def _weights_finding(
-        self, step: Step, names: list[str], ranks: list[int], first_rank: int, cause: Cause | None
+        self, step: Step, names: list[str], ranks: list[int], first_rank: int, cause: DriftCause | None
     ) -> Finding:
         if cause == causes.FORWARD and not rescaled_by_forward(step.root).isdisjoint(names):
             cause = causes.MAX_NORM
-        cause = cause or Cause(
+        cause = cause or DriftCause(
             f"They parted once, after step {self._last_equal}: forward and backward write no weights, and "
             "the optimizers' step counts and learning rates agree.",
             WEIGHTS_DRIFT.remedy,
