@@ -180,8 +180,11 @@ class Program:
         choose, net = self._random("change", step), models[0].net
         name = choose.choice(LAYERS)
         change = choose.choice(("freeze", "unfreeze", "cast", "round trip", "replace", "add", *["none"] * 6))
-        # Only a call that goes through the model can make new weights equal before they are used.
-        torch.manual_seed(step + (rank if self._entry(step, 0) != "children" else 0))
+        # Only a call that goes through the model can make new weights equal before they are used. Under a
+        # wrapper, another method that is called before the first exchange may be one rank's evaluation.
+        entry, has_started = self._entry(step, 0), step > 0 or self.wrapping == "plain"
+        is_broadcast = entry == "forward" or (entry == "method" and has_started)
+        torch.manual_seed(step + rank * is_broadcast)
         dtype = net.head.weight.dtype
         if change in ("freeze", "unfreeze"):
             net.layers[name].requires_grad_(change == "unfreeze")
