@@ -19,13 +19,17 @@ $(VENV)/.dev: $(VENV)/.torch pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+$(VENV)/.libraries: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable '.[libraries]'
+	touch $@
+
 demo: $(VENV)/.demo
 	$(BIN)/python examples/legacy_bert.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2
 
-test-long: $(VENV)/.dev
+test-long: $(VENV)/.libraries
 	$(BIN)/pytest -m long
 
 test-gpu: $(VENV)/.dev

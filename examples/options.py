@@ -7,7 +7,7 @@ import os
 os.environ.setdefault("USE_HUB_KERNELS", "NO")
 
 
-def parse_options(description, *, bert=False):
+def parse_options(description, *, bert=False, published="google-bert/bert-base-uncased"):
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -17,7 +17,7 @@ def parse_options(description, *, bert=False):
             "--pretrained",
             type=_folder,
             metavar="NAME_OR_FOLDER",
-            help="a BERT such as google-bert/bert-base-uncased (default: a tiny one with random weights)",
+            help=f"a model such as {published} (default: a tiny one with random weights)",
         )
     return parser.parse_args()
 

@@ -26,5 +26,5 @@ SKIPPABLE = (
     *grad_sync_rules.SAFEGUARDS,
     batch_norm_rules.SMALL_BATCH_NORM.name,
     UNGATHERED_EVALUATION.name,
-    *(rule.name for integration in INTEGRATIONS for rule in integration.rules),
+    *(name for integration in INTEGRATIONS for name in integration.safeguards),
 )

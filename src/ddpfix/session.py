@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .adapters import FrameworkAdapter
 from .engines.base import Call, Engine, EngineContext
 from .engines.data_parallel import DataParallelEngine
 from .engines.ddp import DDPEngine
@@ -45,6 +46,7 @@ class Session:
         self._context = EngineContext(options, self.reporter)
         self._external_dp = ExternalDataParallelEngine(self._context)
         self._data_parallel = DataParallelEngine(self._context)
+        self.frameworks = FrameworkAdapter(model, self._context, self._data_parallel.is_multi_device)
         self._ddp: DDPEngine | None = None
         self._ddp_interface: WrapperInterface | None = None
         # The engines for the model's own calls, in the order in which they are asked.
@@ -65,6 +67,7 @@ class Session:
         self.reporter.quiet = False
         try:
             self._set_up_engines(model, ddp, is_copy)
+            self.frameworks.setup(ddp)
         except BaseException:
             self.close()
             raise
@@ -92,6 +95,7 @@ class Session:
         self._is_closed = True
         for engine in self._engines:
             engine.teardown()
+        self.frameworks.teardown()
         self._context.patcher.teardown()
         if (model := self.model()) is not None:
             unwrap(model)

@@ -17,6 +17,7 @@ NEEDS = {
     "legacy_bert": ["pytorch_pretrained_bert"],
     "parameter_outside_forward": [],
     "punctuation_tagger": ["pytorch_pretrained_bert"],
+    "trainer_classifier": ["accelerate", "transformers"],
     "trainer_masked_lm": ["accelerate", "transformers"],
 }
 

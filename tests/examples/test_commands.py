@@ -37,7 +37,7 @@ def test_the_demo_shows_the_error_the_report_and_the_difference():
 
 
 @long
-@pytest.mark.parametrize("name", NEEDS)
+@pytest.mark.parametrize("name", [name for name in NEEDS if name != "trainer_classifier"])
 def test_runs_with_plain_python(name):
     assert "To fix it for good" in output_of(name)
 
@@ -60,6 +60,21 @@ def test_runs_with_the_published_bert(name):
     assert "To fix it for good" in output_of(
         name, "--pretrained", "google-bert/bert-base-uncased", env=ONLINE
     )
+
+
+@long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("options", [[], ["--pretrained", "distilbert/distilbert-base-uncased"]])
+def test_trainer_ends_at_the_one_gpu_weights(options):
+    output = output_of("trainer_classifier", *options, env=ONLINE if options else None)
+    assert "DataParallel on 2 GPUs" in output
+    assert difference(output, "trained weights") < 1e-6
+    assert float(re.search(r"moved them by up to (\S+)\)", output)[1]) > 1e-4
+
+
+@long
+def test_stock_trainer_ends_at_other_weights():
+    assert difference(output_of("trainer_classifier", "--stock"), "trained weights") > 1e-5
 
 
 @pytest.mark.parametrize(

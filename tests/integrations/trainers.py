@@ -11,6 +11,10 @@ VOCABULARY = 32
 
 
 def bert():
+    return _with_a_plain_mean(stock_bert())
+
+
+def stock_bert(kind=transformers.BertForSequenceClassification):
     torch.manual_seed(0)
     config = transformers.BertConfig(
         vocab_size=VOCABULARY,
@@ -22,7 +26,7 @@ def bert():
         attention_probs_dropout_prob=0.0,
         initializer_range=0.2,
     )
-    return _with_a_plain_mean(transformers.BertForSequenceClassification(config))
+    return kind(config)
 
 
 def llama():
@@ -41,6 +45,10 @@ def llama():
 
 
 def t5():
+    return _with_a_plain_mean(stock_t5())
+
+
+def stock_t5():
     torch.manual_seed(0)
     config = transformers.T5Config(
         vocab_size=VOCABULARY,
@@ -53,11 +61,11 @@ def t5():
         decoder_start_token_id=0,
         use_cache=False,
     )
-    return _with_a_plain_mean(transformers.T5ForConditionalGeneration(config))
+    return transformers.T5ForConditionalGeneration(config)
 
 
 def _with_a_plain_mean(model):
-    """Trainer would take `**kwargs` to mean that the loss is divided by `num_items_in_batch`."""
+    """Or Trainer adds up the means of the micro-batches, on one GPU too, and parts from a plain loop."""
     model.accepts_loss_kwargs = False
     return model
 

@@ -30,6 +30,8 @@ from .rank_placement import RankPlacement, move_output
 from .single_device import SingleDeviceEngine
 from .stock_ddp import is_shell, reason_for_stock, warn_unsupervised
 
+_SUPERVISED = "_ddpfix_is_supervised"
+
 
 class ExternalDDPEngine(Engine):
     """Runs the calls of a model that is inside somebody else's DDP wrapper.
@@ -305,6 +307,15 @@ def _reason_to_leave(ddp: DistributedDataParallel) -> str | None:
     return feature and f"the wrapper uses {feature}"
 
 
+def change_own_class(wrapper: nn.Module, change: Callable[[type], type]) -> None:
+    """Give a wrapper another class. The subclass that supervises it, if it has one, stays on top."""
+    kind = type(wrapper)
+    if _SUPERVISED in vars(kind):
+        wrapper.__class__ = _supervised_class(change(kind.__bases__[0]))
+    else:
+        wrapper.__class__ = change(kind)
+
+
 @cache
 def _supervised_class(plain: Any) -> type:
     """A subclass of the wrapper's class, under the same name, that hands over to its `WrapperState`."""
@@ -323,9 +334,11 @@ def _supervised_class(plain: Any) -> type:
         PROCESS.wrappers[self].follow_comm_hook(self)
 
     def reduce_as_plain(self: DistributedDataParallel, protocol: int) -> Any:
-        return object.__new__, (plain,), self.__getstate__()
+        stock = next(each for each in plain.__mro__ if "__reduce_ex__" not in vars(each))
+        return object.__new__, (stock,), self.__getstate__()
 
     methods = {
+        _SUPERVISED: True,
         private.PRE_FORWARD: uncompiled(pre_forward),
         private.POST_FORWARD: uncompiled(post_forward),
         "join_hook": join_hook,

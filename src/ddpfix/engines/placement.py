@@ -1,6 +1,9 @@
 """Chooses the GPUs of one process, and moves the model to the first."""
 
+import contextlib
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +21,18 @@ from ..utils.devices import device_of, move_model
 from ..utils.trees import tensors_in
 from .base import Call
 from .gpu_usage import Idle
+
+_IS_ASKED_TO_SPLIT = ContextVar("ddpfix_is_asked_to_split", default=False)
+
+
+@contextlib.contextmanager
+def splitting_for_framework() -> Iterator[None]:
+    """The calls in this block stand for those of a framework's DataParallel, so they may use every GPU."""
+    token = _IS_ASKED_TO_SPLIT.set(True)
+    try:
+        yield
+    finally:
+        _IS_ASKED_TO_SPLIT.reset(token)
 
 
 def is_one_rank() -> bool:
@@ -75,7 +90,7 @@ class LocalPlacement:
         return Idle("generate() is never split") if call.method == "generate" else None
 
     def _is_left_to_a_framework(self, model: nn.Module, caller: CallStack) -> bool:
-        is_told = self._options.strategy == "dp" or self._options.device_ids
+        is_told = self._options.strategy == "dp" or self._options.device_ids or _IS_ASKED_TO_SPLIT.get()
         return not is_told and _was_placed_by_a_framework(model, caller)
 
     def _gpus(self, home: torch.device | None) -> list[torch.device]:

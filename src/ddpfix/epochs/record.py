@@ -10,14 +10,17 @@ there is none, as with tokens picked by a mask, a line that runs for each batch 
 holds nothing but repeats.
 """
 
+import contextlib
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 _RECENT_BATCHES = 64
 _RECENT_LOADERS = 8
+_FRAMEWORKS_LOADER = -1
 
 
 class BatchSize(NamedTuple):
@@ -131,12 +134,28 @@ def _likeliest_first() -> list[Epoch]:
     return sorted(newest_first, key=lambda epoch: not epoch.is_open)
 
 
+def _is_open_shard(epoch: Epoch) -> bool:
+    return epoch.is_open and epoch.loader_id != _FRAMEWORKS_LOADER
+
+
 def newest_open_epoch() -> Epoch | None:
     return (
-        next((epoch for epoch in reversed(list(_EPOCHS.values())) if epoch.is_open), None)
+        next((epoch for epoch in reversed(list(_EPOCHS.values())) if _is_open_shard(epoch)), None)
         if _EPOCHS
         else None
     )
+
+
+@contextlib.contextmanager
+def current_batch(loader: object, size: BatchSize) -> Iterator[Epoch]:
+    """For a block in which every rank works on one batch that a framework, `loader`, has fetched."""
+    epoch = Epoch(_FRAMEWORKS_LOADER, loader, loader)
+    epoch.announced.append(size)
+    epoch.record_delivery()
+    try:
+        yield epoch
+    finally:
+        _EPOCHS.pop(_FRAMEWORKS_LOADER, None)
 
 
 def spans_for(where: str) -> SpansByLoader:

@@ -35,8 +35,9 @@ class Integration:
     Every member is optional: the defaults say that the framework has nothing to add.
     """
 
-    # Findings of its own. `skip=` takes their names.
+    # Findings of its own, and the names that `skip=` takes.
     rules: tuple[Rule, ...] = ()
+    safeguards: tuple[str, ...] = ()
     # Its top-level packages. Their code is large and keeps no state of a model's, so it is read only in part.
     packages: tuple[str, ...] = ()
     # The Python modules, by prefix, that put a model on its devices themselves before they call it.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...integrations.transformers import COUNT
 from ...reporting import Finding, Location
 from ...utils.trees import label, parts_of, tensors_in
 from ..chunk import ChunkResult
@@ -42,6 +43,8 @@ def stock_faults(
     line: Location | None,
 ) -> Iterator[Finding]:
     for name, value in scatter.arguments.named():
+        if name == COUNT:  # Trainer gives a stock wrapper one copy of it for each GPU
+            continue
         for problem in _argument_faults(name, value, scatter):
             action = "split by sample, or copied whole."
             yield SPLIT_ARGUMENT.finding("", line, problem=f"Stock DataParallel {problem}.", action=action)
