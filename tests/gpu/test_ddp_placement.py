@@ -116,21 +116,32 @@ def test_shard_sparse_gradients_and_join_on_gpus(group):
     assert sorted(first[1] + second[1]) == list(range(8))
 
 
-def test_between_audits_nothing_is_read_from_a_gpu():
+def test_after_the_first_steps_the_host_never_waits_for_a_gpu():
+    """The drift check reads a copy on the host, once the GPU has delivered it. That is no wait."""
+
     def run(rank):
         model = ddpfix.prepare(nn.Sequential(stack(), nn.BatchNorm1d(8), stack()).cuda(), bucket_cap_mb=1e-6)
-        batches, reads = [batch(index, rank).cuda() for index in range(32)], []
+        batches, waits = [batch(index, rank).cuda() for index in range(32)], []
         for name in ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero"):
-            setattr(torch.Tensor, name, listed_in(reads, getattr(torch.Tensor, name)))
-        torch.cuda.synchronize = listed_in(reads, torch.cuda.synchronize)
-        steps_with_reads = []
+            record_calls(torch.Tensor, name, waits, lambda tensor, *_: tensor.is_cuda)
+        for owner in (torch.cuda, torch.cuda.Event, torch.cuda.Stream):
+            record_calls(owner, "synchronize", waits, lambda *_: True)
+        steps_with_waits = []
         for step, x in enumerate(batches, start=1):
-            reads.clear()
+            waits.clear()
             (model(x) if (step + rank) % 3 else model[0](x)).square().mean().backward()
-            steps_with_reads += [step] * bool(reads)
-        return steps_with_reads
+            steps_with_waits += [step] * bool(waits)
+        return steps_with_waits
 
-    def listed_in(reads, function):
-        return lambda *args, **kwargs: reads.append(function) or function(*args, **kwargs)
+    def record_calls(owner, name, calls, counts):
+        def recording(*args, **kwargs):
+            result = function(*args, **kwargs)
+            calls.extend([name] * counts(*args))
+            return result
 
-    assert run_ranks(run, on_gpus=True) == [[*range(1, 9), 16, 32]] * 2
+        function = getattr(owner, name)
+        setattr(owner, name, recording)
+
+    for steps_with_waits in run_ranks(run, on_gpus=True):
+        assert set(steps_with_waits) <= {1, 2, 3}
+        assert 1 in steps_with_waits
