@@ -4,7 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ddpfix.batch_norm.functional import NormArguments, combined, moments, normalised, values_per_channel
+from ddpfix.batch_norm.functional import (
+    NormArguments,
+    WholeBatch,
+    combined,
+    moments,
+    normalised,
+    values_per_channel,
+)
 
 
 def in_parts(x, weight=None, bias=None, running=(None, None), sizes=(3, 0, 1, 2)):
@@ -13,7 +20,7 @@ def in_parts(x, weight=None, bias=None, running=(None, None), sizes=(3, 0, 1, 2)
     whole = combined(torch.stack([moments(part) for part in parts]), counts)
     calls = [NormArguments(part, None, None, weight, bias) for part in parts[1:]]
     calls.insert(0, NormArguments(parts[0], *running, weight, bias))
-    return torch.cat([normalised(call, whole, sum(counts)) for call in calls])
+    return torch.cat([normalised(call, WholeBatch(whole, sum(counts))) for call in calls])
 
 
 def test_first_and_second_derivatives():

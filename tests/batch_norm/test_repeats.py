@@ -88,3 +88,18 @@ def test_a_repeat_beside_samples_of_the_ranks_own():
     run = partial(train, "1d", "for each rank", iter, count=16)
     for state in run_ranks(lambda rank: run(ranks=3), ranks=3):
         assert_same_state(state, run())
+
+
+def test_zipped_loaders_and_a_layer_after_gather():
+    def run(rank=0):
+        torch.manual_seed(0)
+        encoder, head = (ddpfix.prepare(SHAPES["1d"].build(), sync_batch_norm=True) for _ in range(2))
+        extent = SHAPES["1d"].extent
+        short, even = (LOADERS["split"](batch(count, count, extent), 3) for count in (14, 18))
+        for first, second in zip(short, even, strict=True):
+            encoder(first), encoder(second), head(ddpfix.gather(second))
+        return encoder.state_dict(), head.state_dict()
+
+    for states in run_ranks(run, ranks=3):
+        for state, expected in zip(states, run(), strict=True):
+            assert_same_state(state, expected)

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 import ddpfix
 
 from ..ranks import launch, run_ranks, succeeded
-from .training import quietly
+from .training import quietly, source_of
 
 Pair = namedtuple("Pair", "left right")
 DTYPES = (torch.bool, torch.uint8, torch.int16, torch.bfloat16, torch.float64, torch.complex128)
@@ -159,41 +159,21 @@ def test_after_the_group_is_destroyed_a_process_is_alone():
     assert run_ranks(run) == [([0, 1], [0], 0, False), ([0, 1], [1], 1, False)]
 
 
-@pytest.mark.parametrize("split_batches", [True, False])
-def test_each_sample_counts_once(split_batches):
+def test_a_list_with_an_item_for_each_sample_is_told():
     def run(rank):
-        for count in (1, 2, 7, 9, 10, 13, 14):
-            data = [(number, str(number)) for number in range(count)]
-            loader = ddpfix.shard(DataLoader(data, 4, shuffle=True), split_batches=split_batches)
-            in_loop, names, own, pending, in_pairs = [], [], [], [], []
-            for step, batch in enumerate(loader, 1):
-                numbers, texts = ddpfix.gather(batch)
-                in_loop += numbers.tolist()
-                names += texts
-                own.append(batch[0])
-                pending += batch[0].tolist()
-                if step % 2 == 0 or step == len(loader):
-                    in_pairs += ddpfix.gather(pending)
-                    pending = []
-            after_loop = ddpfix.gather(torch.cat(own)).tolist()
-            as_list = torch.cat(ddpfix.gather(own)).tolist()
-            for seen in (in_loop, map(int, names), in_pairs, after_loop, as_list):
-                assert sorted(seen) == list(range(count))
-            if count > 10:  # a value of each rank's own is not taken for the last batch
-                assert ddpfix.gather(torch.tensor([rank])).tolist() == [0, 1, 2]
-
-    quietly(run, ranks=3)
-
-
-def test_repeats_that_cannot_be_left_out_are_told_once():
-    def run(rank):
-        loader = ddpfix.shard(DataLoader(torch.arange(7.0), 4))
-        for _ in range(2):
-            for batch in loader:
-                ddpfix.mean(batch.mean(), weight=len(batch))
-        return [ddpfix.gather(batch).mean().item() for batch in loader]
+        data = [(torch.ones(number + 3), number) for number in range(4)]
+        (batch,) = ddpfix.shard(DataLoader(data, 2, collate_fn=list))
+        samples = [sample for sample, _ in batch]
+        for _ in ddpfix.shard(DataLoader(range(4), 2)):
+            ddpfix.gather((samples[0], samples[0]))  # two columns, as a mask leaves them
+            ddpfix.gather([torch.ones(2), torch.ones(2)])
+            ddpfix.gather([{"boxes": each} for each in samples])
+            with pytest.raises(RuntimeError, match="one item for each sample"):
+                ddpfix.gather(samples[rank:])
+            return sorted(map(len, ddpfix.gather([each.cpu().numpy() for each in samples])))
 
     for outcome in succeeded(launch(run)):
         (warning,) = outcome.warnings
-        assert "repeated-samples" in warning
-        assert outcome.value == [3]
+        assert "list-of-samples" in warning
+        assert '{"boxes": each}' in source_of(warning, __file__)
+        assert outcome.value == [3, 4, 5, 6]

@@ -276,3 +276,16 @@ def test_data_sets_that_differ_are_told():
             ddpfix.shard(DataLoader(SAMPLES, 4 + rank), split_batches=True)
 
     assert [outcome.warnings for outcome in succeeded(launch(run, group=True))] == [[], []]
+
+
+@pytest.mark.parametrize("split_batches", [True, False])
+def test_the_samplers_attributes_can_be_read_and_set(split_batches):
+    def run(rank):
+        sampler = torch.utils.data.WeightedRandomSampler(torch.ones(6), 12)
+        loader = ddpfix.shard(DataLoader(range(6), 4, sampler=sampler), split_batches=split_batches)
+        assert (loader.batch_sampler.batch_size, loader.sampler.weights.sum()) == (4, 6)
+        loader.sampler.weights = torch.eye(6, dtype=torch.float64)[5]
+        loader.sampler.num_samples, loader.batch_sampler.batch_size = 7, 6 if split_batches else 3
+        return [ddpfix.gather(batch).tolist() for batch in loader]
+
+    assert quietly(run) == [[[5] * 6, [5]]] * 2

@@ -1,8 +1,10 @@
 """`shard` on iterable data sets."""
 
 import random
+from itertools import islice
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -124,12 +126,84 @@ def test_a_stream_of_ready_batches_is_dealt_out():
     assert quietly(run) == [[[0, 0, 1, 1], [2, 2, 3, 3], [4, 4]]] * 2
 
 
-def test_a_stream_that_is_shuffled_differently_on_each_rank_is_told():
+class Buffered(IterableDataset):
+    """Draws from Python's generator for each sample."""
+
+    def __iter__(self):
+        held = []
+        for number in range(20):
+            held.append(number)
+            if len(held) > 3:
+                yield held.pop(random.randrange(len(held)))
+        yield from held
+
+
+class Drawn(IterableDataset):
+    """Draws from torch's generator for each sample."""
+
+    def __iter__(self):
+        left = list(range(20))
+        while left:
+            yield left.pop(int(torch.randint(len(left), ())))
+
+
+def noisy_collate(samples):
+    torch.rand(len(samples) * 100)
+    return torch.tensor(samples)
+
+
+def test_the_ranks_read_one_order_whatever_else_they_draw():
+    in_a_worker = {**WORKERS, "num_workers": 1, "collate_fn": noisy_collate}
+
     def run(rank):
         torch.manual_seed(rank)
         random.seed(rank)
-        list(ddpfix.shard(DataLoader(Shuffled(25), 4)))
+        for stream, settings in ((Shuffled(20), {}), (Buffered(), {}), (Drawn(), in_a_worker)):
+            loader, orders = ddpfix.shard(DataLoader(stream, 3, **settings), split_batches=True), []
+            for _ in range(2):
+                orders.append([])
+                for batch in loader:
+                    torch.rand(len(batch)), random.sample(range(9), len(batch))  # as dropout does
+                    orders[-1] += ddpfix.gather(batch).tolist()
+                assert sorted(orders[-1]) == list(range(20))
+            assert orders[0] != orders[1]
+        return torch.rand(1).item()
 
-    for outcome in succeeded(launch(run)):
-        (warning,) = outcome.warnings
-        assert "every rank reads all of it" in warning
+    assert len(set(quietly(run))) == 2
+
+
+def test_a_stream_that_splits_itself_may_draw_noise_and_hold_equal_samples():
+    class Noisy(SplitsItself):
+        def __iter__(self):
+            return (each + torch.rand(()) / 2 for each in super().__iter__())
+
+    class FewValues(SplitsItself):
+        def __iter__(self):
+            return (each % 7 for each in super().__iter__())
+
+    def run(rank):
+        torch.manual_seed(rank)
+        loaders = (ddpfix.shard(DataLoader(kind([30, 30]), 4)) for kind in (Noisy, FewValues))
+        return [sum(len(ddpfix.gather(batch)) for batch in loader) for loader in loaders]
+
+    assert quietly(run) == [[60, 60]] * 2
+
+
+def test_a_stream_whose_own_generator_differs_between_the_ranks_is_told():
+    class Unseeded(IterableDataset):
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(100))
+
+    class PartsLater(IterableDataset):
+        def __iter__(self):
+            random.random()
+            yield from range(4)
+            yield from range(4 + dist.get_rank(), 40)
+
+    def run(rank):
+        list(ddpfix.shard(DataLoader(Unseeded(), 4)))
+        list(islice(ddpfix.shard(DataLoader(PartsLater(), 2)), 4))
+
+    first, second = (outcome.warnings for outcome in succeeded(launch(run)))
+    assert "have both read 100 of the same samples" in first[0]
+    assert ["default_rng(0)" in second[0], "now give different samples" in second[1]] == [True, True]

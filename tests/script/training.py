@@ -1,5 +1,8 @@
 """A script that serves one device and several ranks, for the tests to run both ways."""
 
+import linecache
+import re
+
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -41,8 +44,14 @@ def assert_same_training(by_rank, expected):
         assert_same_weights(weights, expected[0])
 
 
+def source_of(warning, file):
+    """The line of `file` that a rank's warning names. A rank has its function without the source."""
+    return linecache.getline(file, int(re.search(r":(\d+)\n", warning)[1]))
+
+
 def quietly(function, **settings):
     """What each rank returned. None may have had a warning from ddpfix."""
     outcomes = succeeded(launch(function, **settings))
-    assert [text for outcome in outcomes for text in outcome.warnings if "ddpfix" in text] == []
+    warnings = [text for outcome in outcomes for text in outcome.warnings if "ddpfix" in text]
+    assert not warnings, "\n".join(warnings)
     return [outcome.value for outcome in outcomes]

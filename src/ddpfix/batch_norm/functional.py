@@ -24,6 +24,14 @@ class NormArguments(NamedTuple):
     eps: float = 1e-5
 
 
+class WholeBatch(NamedTuple):
+    """What is known of all parts together."""
+
+    moments: Tensor
+    values: int  # for each channel
+    copies: Tensor | int = 1  # how many times each of those is counted
+
+
 def values_per_channel(values: Tensor) -> int:
     return values.shape[0] * values.shape[2:].numel()
 
@@ -46,17 +54,18 @@ def combined(parts: Tensor, counts: Sequence[int]) -> Tensor:
     return torch.stack([mean, (shares * (variances + (means - mean).square())).sum(0)])
 
 
-def normalised(call: NormArguments, whole: Tensor, count: int) -> Tensor:
-    """The call's result for a batch with the moments `whole`. It updates the running statistics too."""
+def normalised(call: NormArguments, whole: WholeBatch) -> Tensor:
+    """The call's result as a part of `whole`. It updates the running statistics too."""
+    count = whole.values
     if count == 1:
         raise ValueError(
             f"Expected more than 1 value per channel when training, got input size {call.input.shape}, "
             "and there are no others in the whole batch"
         )
-    mean, variance = whole.unbind()
+    mean, variance = whole.moments.unbind()
     if count:
         _update(call.running_mean, mean.detach(), call.momentum)
-        _update(call.running_var, variance.detach() * (count / (count - 1)), call.momentum)
+        _update(call.running_var, variance.detach() * count / (count - whole.copies), call.momentum)
     scale = (variance + call.eps).rsqrt()
     scale = scale if call.weight is None else scale * call.weight
     bias = torch.zeros_like(scale) if call.bias is None else call.bias.to(scale.dtype)

@@ -11,7 +11,7 @@ from ..stack import CallStack
 from ..torch_private.frames import called_module
 from ..torch_private.modules import STATISTICS_LAYER, break_graph, is_compiled_checkpoint, is_transformed
 from ..utils.compiling import uncompiled
-from .functional import NormArguments, normalised
+from .functional import NormArguments, WholeBatch, normalised
 
 _FUNCTIONAL, _OPERATOR = nn.functional.batch_norm, torch.batch_norm
 _OPERATOR_ARGUMENTS = ("input", "weight", "bias", "running_mean", "running_var", *NormArguments._fields[5:])
@@ -20,8 +20,8 @@ _OPERATOR_ARGUMENTS = ("input", "weight", "bias", "running_mean", "running_var",
 class BatchPart(Protocol):
     """One rank or replica, which has a part of the batch and can reach the others."""
 
-    def whole_moments(self, values: Tensor, mode: "BatchNormMode", stack: CallStack) -> tuple[Tensor, int]:
-        """The moments of all parts' `values` together, and how many values each channel has in all."""
+    def whole_moments(self, values: Tensor, mode: "BatchNormMode", stack: CallStack) -> WholeBatch:
+        """The moments of all parts' `values` together."""
 
 
 class BatchNormMode(TorchFunctionMode):
@@ -52,7 +52,7 @@ class BatchNormMode(TorchFunctionMode):
             )
         stack = CallStack()
         try:
-            return normalised(call, *self._part.whole_moments(call.input, self, stack))
+            return normalised(call, self._part.whole_moments(call.input, self, stack))
         finally:
             stack.release()
 

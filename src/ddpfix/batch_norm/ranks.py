@@ -16,14 +16,15 @@ from torch import Tensor, nn
 from ..comm import collectives
 from ..comm.channel import Channel
 from ..device_guard.recomputation import hold_during_recomputation
-from ..epochs.record import Span, own_spans_for, rows_without_repeats
+from ..epochs.record import spans_for
+from ..epochs.repeats import Repeats
 from ..inspection.bytecode import names_in
 from ..reporting import Reporter, debug
 from ..stack import CallStack
 from ..torch_private.modules import IS_REPLICA, active_modes
 from ..utils.compiling import uncompiled
 from ..utils.hooks import HookSet
-from .functional import combined, moments, values_per_channel
+from .functional import WholeBatch, combined, moments, values_per_channel
 from .mode import BatchNormMode, running_layer
 from .rules import UNSYNCED_BATCH_NORM
 
@@ -102,25 +103,27 @@ class RankBatchNorm:
 
     # The exchange
 
-    def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> tuple[Tensor, int]:
+    def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> WholeBatch:
         """See `BatchPart`."""
         channel = self._connect(values.device)
         if channel is None:
-            return moments(values), values_per_channel(values)
+            return WholeBatch(moments(values), values_per_channel(values))
         hold_during_recomputation(mode, stack)
         self._calls += 1
         where = running_layer(stack, self._path_of) + ("" if torch.is_grad_enabled() else " under no_grad")
         assert isinstance(mode, _RankMode)
-        if mode.spans is None:
-            mode.spans = own_spans_for(where)
-        if (rows := rows_without_repeats(mode.spans, len(values))) < len(values):
+        if mode.repeats is None:
+            spans = spans_for(where, is_asked=False)
+            mode.repeats = Repeats([spans], "sync_batch_norm", self._reporter.advise)
+        (runs,) = mode.repeats.rows_to_keep([len(values)])
+        if (rows := sum(map(len, runs))) < len(values):  # a batch's repeats are its last samples
             values = values[:rows]
         arrival = _Arrival(where, self._calls, values_per_channel(values))
         counts = _meet(channel, arrival)
         # Each rank fills its own row, so that the sum is a gather whose backward is the same sum.
         padding = (0, 0, 0, 0, channel.rank, channel.size - channel.rank - 1)
         parts = _SumOverRanks.apply(nn.functional.pad(moments(values)[None], padding), channel, arrival)
-        return combined(parts, counts), sum(counts)
+        return WholeBatch(combined(parts, counts), sum(counts), _copies(parts.detach(), counts))
 
     def _path_of(self, module: nn.Module) -> str | None:
         if module not in self._paths and (model := self._model()) is not None:
@@ -135,7 +138,7 @@ class _RankMode(BatchNormMode):
         super().__init__(part)
         self.layer_id = id(layer)  # only the hook that turned it on turns it off
         # Looked up once, since the loader may have moved on by a recomputation. See [Note: Repeated samples].
-        self.spans: list[Span] | None = None
+        self.repeats: Repeats | None = None
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -167,6 +170,15 @@ def _meet(channel: Channel, own: _Arrival) -> list[int]:
                 f"{'another call of it' if other.where == own.where else other.where}. {_REMEDY}"
             )
     return [each.values for each in arrivals]
+
+
+def _copies(parts: Tensor, counts: list[int]) -> Tensor | int:
+    """How many ranks hold the same values, as all do after `gather`. It never waits for the GPU."""
+    filled = [rank for rank, count in enumerate(counts) if count]
+    if len(filled) < 2 or any(counts[rank] != counts[filled[0]] or counts[rank] == 1 for rank in filled):
+        return 1
+    parts = parts[: len(filled)]  # the ranks that have only repeats are the last
+    return 1 + (len(filled) - 1) * (parts == parts[0]).all()
 
 
 def _may_take_statistics(layer: nn.Module) -> bool:

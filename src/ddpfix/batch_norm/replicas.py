@@ -17,12 +17,11 @@ from ..reporting import Reporter, calling_line
 from ..stack import CallStack
 from ..torch_private.frames import running_checkpoints, running_function_nodes
 from ..torch_private.modules import STATISTICS, STATISTICS_LAYER, buffers_of
-from .functional import combined, moments, values_per_channel
+from .functional import WholeBatch, combined, moments, values_per_channel
 from .mode import BatchNormMode, running_layer
 from .rules import UNSYNCED_BATCH_NORM
 
 Result = TypeVar("Result")
-WholeMoments = tuple[Tensor, int]
 _RECORDED = "_ddpfix_whole_moments"
 
 
@@ -45,7 +44,7 @@ class ReplicaBarrier:
         self._size = size
         self._changed = threading.Condition()
         self._waiting: dict[int, _Share] = {}
-        self._results: dict[int, WholeMoments] = {}
+        self._results: dict[int, WholeBatch] = {}
         self._finished: set[int] = set()
         self._error: BaseException | None = None
 
@@ -74,7 +73,7 @@ class ReplicaBarrier:
             self._error = self._error or error if len(self._finished) < self._size else None
             self._changed.notify_all()
 
-    def _exchange(self, index: int, share: _Share) -> WholeMoments:
+    def _exchange(self, index: int, share: _Share) -> WholeBatch:
         with self._changed:
             self._waiting[index] = share
             if len(self._waiting) == self._size:
@@ -91,7 +90,7 @@ class ReplicaBarrier:
             raise self._error or _parted(index, share.where, min(self._finished), "has returned without it")
 
 
-def _combined_for_each(shares: Sequence[_Share]) -> list[WholeMoments]:
+def _combined_for_each(shares: Sequence[_Share]) -> list[WholeBatch]:
     first, counts = shares[0], [share.values for share in shares]
     for index, share in enumerate(shares):
         if share.where != first.where:
@@ -103,7 +102,7 @@ def _combined_for_each(shares: Sequence[_Share]) -> list[WholeMoments]:
         # A checkpoint in this thread must not count on recomputing what belongs to all replicas.
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
         whole = combined(torch.stack([share.moments.to(first.moments.device) for share in shares]), counts)
-        return [(whole.to(share.moments.device), sum(counts)) for share in shares]
+        return [WholeBatch(whole.to(share.moments.device), sum(counts)) for share in shares]
 
 
 def _parted(index: int, where: str, other: int, position: str) -> RuntimeError:
@@ -117,14 +116,14 @@ def _parted(index: int, where: str, other: int, position: str) -> RuntimeError:
 class _ReplicaPart:
     """One replica in forward. It records for each running checkpoint what its recomputation will need."""
 
-    def __init__(self, exchange: Callable[[_Share], WholeMoments], root: nn.Module) -> None:
+    def __init__(self, exchange: Callable[[_Share], WholeBatch], root: nn.Module) -> None:
         self._exchange, self._root = exchange, root
 
     @functools.cached_property
     def _paths(self) -> dict[nn.Module, str]:
         return {module: path for path, module in self._root.named_modules()}
 
-    def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> WholeMoments:
+    def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> WholeBatch:
         where = running_layer(stack, self._paths.get)
         if any(any(node.needs_input_grad) for node in running_function_nodes(stack)):
             raise RuntimeError(
@@ -132,28 +131,29 @@ class _ReplicaPart:
                 "backward cannot reach the other replicas. Pass use_reentrant=False, or launch with torchrun"
             )
         stream = torch.cuda.current_stream(values.device) if values.is_cuda else None
-        whole, count = self._exchange(_Share(where, moments(values), values_per_channel(values), stream))
+        whole = self._exchange(_Share(where, moments(values), values_per_channel(values), stream))
         for checkpoint in running_checkpoints(stack):
             if not hasattr(checkpoint, _RECORDED):
-                recorded: list[WholeMoments] = []
+                recorded: list[WholeBatch] = []
                 setattr(checkpoint, _RECORDED, recorded)
                 checkpoint.recompute_fn = functools.partial(_recompute, checkpoint.recompute_fn, recorded)
-            getattr(checkpoint, _RECORDED).append((whole.detach().requires_grad_(whole.requires_grad), count))
-        return whole, count
+            detached = whole.moments.detach().requires_grad_(whole.moments.requires_grad)
+            getattr(checkpoint, _RECORDED).append(whole._replace(moments=detached))
+        return whole
 
 
 class _RecomputedPart:
     """One replica in a checkpoint's recomputation, which gets the moments that forward got."""
 
-    def __init__(self, recorded: Sequence[WholeMoments]) -> None:
+    def __init__(self, recorded: Sequence[WholeBatch]) -> None:
         self._recorded = iter(recorded)
 
-    def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> WholeMoments:
+    def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> WholeBatch:
         moments(values)  # the checkpoint expects the tensors that this saves
         return next(self._recorded)
 
 
-def _recompute(function: Callable[..., Any], recorded: Sequence[WholeMoments], *args: Any) -> Any:
+def _recompute(function: Callable[..., Any], recorded: Sequence[WholeBatch], *args: Any) -> Any:
     with BatchNormMode(_RecomputedPart(recorded)):
         return function(*args)
 
@@ -164,14 +164,14 @@ class UnreachablePart:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
 
-    def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> WholeMoments:
+    def whole_moments(self, values: Tensor, mode: BatchNormMode, stack: CallStack) -> WholeBatch:
         problem = "The script replicates the model in a way that may not run all replicas at once."
         fix = "prepare the outermost module, and leave out the script's own DataParallel"
         action = "each replica normalises its own chunk."
         self._reporter.add(
             UNSYNCED_BATCH_NORM.finding("", calling_line(), problem=problem, action=action, fix=fix)
         )
-        return moments(values), values_per_channel(values)
+        return WholeBatch(moments(values), values_per_channel(values))
 
 
 @contextlib.contextmanager

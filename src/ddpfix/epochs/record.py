@@ -8,9 +8,14 @@ the likeliest first: the batch that this line of the script is at, the batches s
 the whole epoch. The first span whose number of samples is the tensor's length on every rank is taken. If
 there is none, as with tokens picked by a mask, a line that runs for each batch still leaves out a batch that
 holds nothing but repeats.
+
+Several loaders may be read together, zipped or one inside the other's loop. A value may then come from any
+that has delivered since its line last ran, and a sample is left out only if all those loaders call it a
+repeat.
 """
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections import deque
@@ -38,9 +43,24 @@ class Span(NamedTuple):
     is_current: bool = False  # the batch that the calling line is known to be at
     place_in_list: tuple[int, int] | None = None  # only for this item of a list with one item to a batch
 
+    @property
+    def is_all_repeats(self) -> bool:
+        return 0 < self.samples == len(self.repeats)
 
-# With each loader's `Epoch.shared_number`. The spans are plain tuples, which pickle smaller and faster.
-SpansByLoader = dict[int, tuple[int | None, list[tuple[Any, ...]]]]
+
+class LoaderSpans(NamedTuple):
+    """What one rank offers of one loader."""
+
+    shared_number: int | None  # see `Epoch`
+    is_plausible: bool  # if not, a value has to match a span's length to be taken for this loader's
+    unasked_repeats: int  # see `Epoch`
+    spans: list[tuple[Any, ...]]
+
+
+# Each `LoaderSpans` and `Span` is sent as a plain tuple, which pickles smaller and faster.
+SpansByLoader = dict[int, tuple[Any, ...]]
+
+_deliveries = itertools.count(1)
 
 
 @dataclass
@@ -62,10 +82,12 @@ class Epoch:
         self.shared_number: int | None = None  # set where the order comes from the first rank
         self.has_ended = False
         self.batches = 0
+        self.delivered_at = 0  # counts the batches of all loaders
         self.is_read_ahead = False  # by another thread, so `batches` depends on timing
         self.was_asked = False  # `gather` or `mean` has been called since it began
         self.loader = weakref.ref(loader)
         self.loader_id, self._iterator = loader_id, weakref.ref(iterator)
+        self._was_asked_while_open = False
         self._samples = 0
         self._repeats: list[int] = []
         self._recent: deque[range] = deque(maxlen=_RECENT_BATCHES)
@@ -77,7 +99,7 @@ class Epoch:
 
     def record_delivery(self) -> None:
         size = self.announced.popleft() if self.announced else BatchSize(0)
-        self.batches += 1
+        self.batches, self.delivered_at = self.batches + 1, next(_deliveries)
         self.is_read_ahead |= threading.current_thread() is not threading.main_thread()
         self._samples += size.samples
         self._recent.append(range(self._samples - size.samples, self._samples))
@@ -94,6 +116,7 @@ class Epoch:
     def spans_for(self, where: str) -> list[Span]:
         """Records a call from this line. Ranks that have had as many batches give as many spans."""
         self.was_asked = True
+        self._was_asked_while_open |= self.is_open
         last = self._span(self._recent[-1])._replace(place_in_list=(self.batches - 1, self.batches))
         return [*self.spans_of_line(where), self._span(range(self._samples)), last]
 
@@ -115,6 +138,10 @@ class Epoch:
         line.calls, line.batches_seen, line.samples_seen = line.calls + 1, self.batches, self._samples
         return spans
 
+    def unasked_repeats(self) -> int:
+        """How many repeats the script has had from a loop that has ended with no `gather` or `mean` in it."""
+        return 0 if self.is_open or self._was_asked_while_open else len(self._repeats)
+
     def _span(self, samples: range) -> Span:
         repeats = []
         for position in reversed(self._repeats):
@@ -125,6 +152,33 @@ class Epoch:
         return Span(len(samples), tuple(reversed(repeats)))
 
 
+@dataclass
+class _Place:
+    """A line of the script, or a batch norm layer, over all epochs."""
+
+    last_delivery: int = 0  # before its last call
+    loaders: frozenset[int] = frozenset()  # that were plausible then
+    only_loader: int | None = None  # the last that was alone in delivering between two calls
+
+    def plausible_loaders(self, epochs: list[Epoch]) -> frozenset[int]:
+        """Records a call. `epochs` has the likeliest first."""
+        newest_open = [epoch for epoch in epochs[:1] if epoch.is_open]
+        # What the script made of an ended epoch is behind it once another loop has moved on.
+        horizon = max((epoch.delivered_at for epoch in newest_open), default=0)
+        new = {
+            epoch.loader_id
+            for epoch in epochs
+            if epoch.delivered_at > max(self.last_delivery, 0 if epoch.is_open else horizon)
+        }
+        if len(new) == 1:
+            (self.only_loader,) = new
+        if new:
+            self.loaders = frozenset(new & {self.only_loader} or new)
+            self.last_delivery = max(epoch.delivered_at for epoch in epochs)
+        return self.loaders.union(epoch.loader_id for epoch in newest_open)
+
+
+_PLACES: dict[str, _Place] = {}
 _EPOCHS: dict[int, Epoch] = {}  # each loader's latest, in the order of their last deliveries
 
 
@@ -158,26 +212,25 @@ def current_batch(loader: object, size: BatchSize) -> Iterator[Epoch]:
         _EPOCHS.pop(_FRAMEWORKS_LOADER, None)
 
 
-def spans_for(where: str) -> SpansByLoader:
-    """What a value that is given at this line may stand for."""
-    return {
-        epoch.loader_id: (
-            epoch.shared_number if epoch.is_open else None,
-            list(map(tuple, epoch.spans_for(where))),
-        )
-        for epoch in _likeliest_first()
-    }
+def spans_for(where: str, *, is_asked: bool = True) -> SpansByLoader:
+    """Records a call from this place, and says what a value there may stand for, the likeliest loader first.
 
-
-def own_spans_for(where: str) -> list[Span]:
-    """Records a call from this place, and says which batches it may be at, by this rank's record alone."""
-    return [span for epoch in _likeliest_first()[:1] for span in epoch.spans_of_line(where)]
-
-
-def rows_without_repeats(spans: list[Span], rows: int) -> int:
-    """How many of a tensor's first rows stand for this rank's own samples."""
-    for span in spans:
-        if span.samples == rows:
-            return min(span.repeats, default=rows)
-    is_all_repeats = spans and spans[0].is_current and 0 < spans[0].samples == len(spans[0].repeats)
-    return 0 if is_all_repeats else rows
+    `is_asked`: whether the script called. Otherwise the value comes from the batch that the place is at.
+    """
+    epochs = _likeliest_first()
+    if not epochs:
+        return {}
+    plausible = _PLACES.setdefault(where, _Place()).plausible_loaders(epochs)
+    newest = max(epochs, key=lambda epoch: epoch.delivered_at)
+    by_loader = {}
+    for epoch in epochs:
+        is_plausible = epoch.loader_id in plausible
+        if is_asked or is_plausible:
+            spans = epoch.spans_for(where) if is_asked else epoch.spans_of_line(where)
+            by_loader[epoch.loader_id] = (
+                epoch.shared_number if epoch.is_open else None,
+                is_plausible,
+                epoch.unasked_repeats() if is_asked and epoch is newest else 0,
+                list(map(tuple, spans)),
+            )
+    return by_loader

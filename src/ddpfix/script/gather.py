@@ -10,16 +10,18 @@ from typing import Any, TypeVar
 import torch
 
 from ..epochs.record import spans_for
+from ..epochs.repeats import Repeats
 from ..utils.compiling import uncompiled
 from .own_part import with_gradient
 from .peers import Peers, is_alone
-from .repeats import Repeats
+from .rules import LIST_OF_SAMPLES, advise
 from .structure import LeafKind, Structure, ValueLeaf, first_difference
 from .transfer import Spec, Transfer
 
 Value = TypeVar("Value")
 
 _ARRAYS = (LeafKind.TENSOR, LeafKind.ARRAY)
+_SEEN_LINES: set[str] = set()
 
 
 @uncompiled
@@ -48,12 +50,17 @@ def gather(value: Value, *, pad_value: float | None = None) -> Value:
     outlines, line_ids, others_by_rank, spans = zip(*transfer.headers, strict=True)
     if len(set(outlines)) > 1:
         described = peers.all_gather({**structure.outline, "pad_value": repr(pad_value)}, "the structure")
-        raise _error(peers, f"{first_difference(described)}. Pass the same structure on every rank")
+        raise _error(peers, first_difference(described))
 
-    repeats, gathered = Repeats(peers, spans), {}
+    repeats, gathered = Repeats(spans, peers.where, advise), {}
     specs = dict(zip(tensors, zip(*transfer.specs, strict=True), strict=True))
     for path, column in specs.items():
         _check_shapes(peers, path, column, can_pad=pad_value is not None)
+    if (
+        peers.where not in _SEEN_LINES
+    ):  # a short last batch may have as many samples as a list has items by chance
+        _SEEN_LINES.add(peers.where)
+        _check_lists(peers, structure, specs, repeats)
     for path, parts in zip(tensors, zip(*transfer.receive(), strict=True), strict=True):
         leaf = structure.leaves[path]
         kept = repeats.rows_to_keep([len(part) for part in parts], leaf.place_in_list)
@@ -63,7 +70,7 @@ def gather(value: Value, *, pad_value: float | None = None) -> Value:
     for path in others:
         by_rank = [each[path] for each in others_by_rank]
         if structure.leaves[path].kind is LeafKind.OBJECTS:
-            gathered[path] = _join(others[path], by_rank, repeats.rows_to_keep(list(map(len, by_rank)), None))
+            gathered[path] = _join(others[path], by_rank, repeats.rows_to_keep(list(map(len, by_rank))))
         else:
             _check_equal(peers, path, by_rank)
             gathered[path] = others[path]
@@ -88,6 +95,18 @@ def _check_shapes(peers: Peers, path: str, specs: Sequence[Spec], can_pad: bool)
             if len(spec.shape) != len(first.shape):
                 raise _error(peers, f"{fault}. A bare squeeze() does this to a batch of one sample")
             raise _error(peers, f"{fault}. Put the samples along dim 0, or pass pad_value=0 to pad the rest")
+
+
+def _check_lists(peers: Peers, structure: Structure, specs: dict[str, Any], repeats: Repeats) -> None:
+    """Warns of a sequence with as many items as there are samples, whose tensors have no row for each."""
+    for path, items in structure.uniform_sequences().items():
+        rows = [[spec.shape[0] for spec in specs[each]] for each in specs if each.startswith(f"{path}[")]
+        has_rows = any(map(repeats.counts_samples, rows))
+        if not has_rows and repeats.counts_samples([items] * peers.size):
+            problem = (
+                f"In {peers.function}, {path} seems to have one item for each sample. {LIST_OF_SAMPLES.why}"
+            )
+            advise(LIST_OF_SAMPLES.finding("", peers.line, problem=problem, action="the samples were mixed."))
 
 
 def _check_equal(peers: Peers, path: str, by_rank: list[Any]) -> None:

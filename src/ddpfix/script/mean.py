@@ -7,17 +7,20 @@ from typing import Any, TypeVar
 import torch
 
 from ..epochs.record import spans_for
+from ..epochs.repeats import Repeats
 from ..utils.compiling import uncompiled
 from .own_part import with_gradient
 from .peers import Peers, is_alone
-from .repeats import Repeats
+from .rules import advise
 from .transfer import Transfer
 
 Value = TypeVar("Value", torch.Tensor, float)
 
+_NO_WEIGHT = 1.0  # told by its identity from a count of one sample
+
 
 @uncompiled
-def mean(value: Value, *, weight: float | torch.Tensor = 1) -> Value:
+def mean(value: Value, *, weight: float | torch.Tensor = _NO_WEIGHT) -> Value:
     """The weighted mean of a tensor or a number over the ranks. Call it on every rank.
 
     As a loss, it gives the model the one-device gradient. With one process, the result is `value` itself.
@@ -38,10 +41,12 @@ def mean(value: Value, *, weight: float | torch.Tensor = 1) -> Value:
     peers = Peers("mean")
     tensors, number = ([value], None) if isinstance(value, torch.Tensor) else ([], float(value))
     own_weight = float(weight.detach() if isinstance(weight, torch.Tensor) else weight)
-    transfer = Transfer(peers, tensors, (number, own_weight, peers.line_id, spans_for(peers.where)))
-    by_rank, weights, line_ids, spans = zip(*transfer.headers, strict=True)
+    transfer = Transfer(
+        peers, tensors, (number, own_weight, weight is not _NO_WEIGHT, peers.line_id, spans_for(peers.where))
+    )
+    by_rank, weights, are_counts, line_ids, spans = zip(*transfer.headers, strict=True)
     _check(peers, transfer, weights)
-    shares = _shares(Repeats(peers, spans).weights_to_keep(weights))
+    shares = _shares(Repeats(spans, peers.where, advise).weights_to_keep(weights, all(are_counts)))
     if not isinstance(value, torch.Tensor):
         return sum(by_rank[rank] * share for rank, share in shares.items())
 

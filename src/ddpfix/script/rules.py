@@ -1,5 +1,6 @@
 """What can be wrong with a script's data. These findings are advice: they never raise under `strict`."""
 
+from ..epochs.repeats import REPEATED_SAMPLES
 from ..reporting import Finding, Reporter, Rule
 
 DATASETS_DIFFER = Rule(
@@ -12,17 +13,18 @@ DATASETS_DIFFER = Rule(
     "`torch.manual_seed(0)`. If each rank has data of its own on purpose, leave shard out.",
     patched=False,
 )
-REPEATED_SAMPLES = Rule(
-    name="repeated-samples",
-    what="A result of `gather` or `mean` includes samples that `shard` repeated to even out the ranks.",
-    why="Once they are averaged or reshaped with other samples, they cannot be told apart, and count twice.",
-    example="for x, y in loader:\n    total += loss_of(x, y) * len(y)\n    count += len(y)\n"
-    "ddpfix.mean(total / count, weight=count)",
-    remedy="Call `ddpfix.gather` inside the loop, on tensors with one row for each sample.",
+LIST_OF_SAMPLES = Rule(
+    name="list-of-samples",
+    what="`gather` was given a list or tuple with one item of tensors for each sample.",
+    why="It looks into lists and tuples, so it concatenates each rank's first sample into one item, each "
+    "rank's second into the next, and so on.",
+    example="detections = model(images)  # a list, with a dict for each image\nddpfix.gather(detections)",
+    remedy="Stack the samples, or gather a list of NumPy arrays, as in "
+    "`ddpfix.gather([each.cpu().numpy() for each in samples])`.",
     patched=False,
 )
 
-RULES = (DATASETS_DIFFER, REPEATED_SAMPLES)
+RULES = (DATASETS_DIFFER, LIST_OF_SAMPLES, REPEATED_SAMPLES)
 
 _REPORTER = Reporter("the script")
 

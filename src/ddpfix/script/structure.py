@@ -1,7 +1,7 @@
 """Takes apart the value that a script gives to `gather`, and puts the gathered parts in its place."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -10,6 +10,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..comm.collectives import is_plain
 from ..utils.trees import ATOMS, label, parts_of, rebuilt, tensors_in
+from .rules import LIST_OF_SAMPLES
+
+_SEQUENCE = "a sequence of"
 
 
 class LeafKind(str, Enum):
@@ -36,6 +39,7 @@ class Structure:
         self._value = value
         self.leaves: dict[str, ValueLeaf] = {}
         self.outline: dict[str, str] = {}  # what is at each path, containers included
+        self._sequences: dict[str, Sequence[Any]] = {}
         self._add(value, "value", None)
         self.leaves = dict(sorted(self.leaves.items()))
 
@@ -45,11 +49,26 @@ class Structure:
             self.leaves[path], self.outline[path] = ValueLeaf(kind, value, place_in_list), kind.value
             return
         parts = parts_of(value) or {}
-        self.outline[path] = f"a sequence of {len(parts)}" if isinstance(value, list | tuple) else "a mapping"
+        self.outline[path] = f"{_SEQUENCE} {len(parts)}" if isinstance(value, list | tuple) else "a mapping"
+        if type(value) in (list, tuple):
+            self._sequences[path] = value
         for key, part in parts.items():
             self._add(
                 part, path + label(key), (key, len(parts)) if isinstance(value, list) else place_in_list
             )
+
+    def uniform_sequences(self) -> dict[str, int]:
+        """The lengths of the lists and tuples whose items are all of one kind, as samples are."""
+        lengths = {}
+        for path, items in self._sequences.items():
+            tensors = [list(tensors_in(item)) for item in items]
+            kinds = {tuple((each.dtype, each.dim()) for each in item) for item in tensors}
+            # A call such as `gather((scores[mask], targets[mask]))` has a short tuple of columns.
+            is_columns = items is self._value and isinstance(items, tuple) and len(items) <= 3
+            is_columns &= len({each.shape[:1] for item in tensors for each in item}) == 1
+            if len(kinds) == 1 and any(tensors) and not is_columns:
+                lengths[path] = len(items)
+        return lengths
 
     def with_leaves(self, leaves: Mapping[str, Any]) -> Any:
         return _replaced(self._value, "value", leaves)
@@ -84,12 +103,15 @@ def _kind_of(value: Any, path: str) -> LeafKind | None:
     return LeafKind.CONSTANT if parts_of(value) is None else None
 
 
-def first_difference(outlines: list[dict[str, str]]) -> str | None:
-    """How some rank's structure differs from the first rank's."""
+def first_difference(outlines: list[dict[str, str]]) -> str:
+    """How some rank's structure differs from the first rank's, and what to do."""
     first = outlines[0]
     for rank, other in enumerate(outlines):
         if other != first:
             path = next(path for path in (*first, *other) if first.get(path) != other.get(path))
             ours, theirs = first.get(path, "missing"), other.get(path, "missing")
-            return f"{path} is {ours} on rank 0, and {theirs} on rank {rank}"
-    return None
+            remedy = "Pass the same structure on every rank"
+            if ours.startswith(_SEQUENCE) and theirs.startswith(_SEQUENCE):
+                remedy += f". Does it have one item for each sample? {LIST_OF_SAMPLES.remedy[:-1]}"
+            return f"{path} is {ours} on rank 0, and {theirs} on rank {rank}. {remedy}"
+    return "their structures differ"

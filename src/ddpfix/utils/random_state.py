@@ -1,11 +1,12 @@
 """Snapshots of random number generators: torch's, Python's and NumPy's."""
 
+import contextlib
 import copy
 import pickle
 import random
 import sys
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -64,7 +65,10 @@ def advance(generator: Any) -> None:
 
 def digest(generator: Any, salt: int = 0) -> int:
     """A 32-bit number that stands for the generator's state."""
-    state = _state_of(generator)
+    return _digest_of(_state_of(generator), salt)
+
+
+def _digest_of(state: Any, salt: int = 0) -> int:
     return zlib.crc32(bytes(state.tolist()) if isinstance(state, torch.Tensor) else pickle.dumps(state), salt)
 
 
@@ -84,6 +88,25 @@ def global_generators() -> list[Any]:
     """Those of the host: torch's, Python's, and NumPy's if it is imported."""
     numpy = sys.modules.get("numpy")
     return [torch.default_generator, random, *([numpy.random] if numpy else [])]
+
+
+def host_states() -> list[Any]:
+    return list(map(_state_of, global_generators()))
+
+
+@contextlib.contextmanager
+def borrowed(states: list[Any]) -> Iterator[None]:
+    """A block that draws from another process's `host_states`. Generators in those states are left alone."""
+    restores = []
+    for generator, state in zip(global_generators(), states, strict=False):
+        if digest(generator) != _digest_of(state):
+            restores.append(saved_state(generator))
+            _set_state(generator, state)
+    try:
+        yield
+    finally:
+        for restore in restores:
+            restore()
 
 
 class RandomState:

@@ -1,7 +1,8 @@
 """`shard`: one DataLoader, split between the ranks.
 
 - `order.py`: all ranks follow the order of the first rank's sampler.
-- `samplers.py`: this rank's part of that order. `stream.py` does the same for an iterable data set.
+- `samplers.py`: this rank's part of that order. `stream.py` does the same for an iterable data set,
+  with `same_draws.py` and `overlap.py`.
 - `loader.py`: the copy of the loader, which records each batch that it delivers.
 - `fingerprint.py`: whether the ranks have the same data.
 """
@@ -66,11 +67,12 @@ def shard(loader: Loader, *, split_batches: bool = False) -> Loader:
 
     share: EpochShare
     if isinstance(source, DistributedSampler):
-        share = OwnDistributedShare(source, loader_id, batching)
+        share = OwnDistributedShare(source, loader_id)
     else:
-        share = DealtShare(order, batching, drops_rest=bool(getattr(batches, "drop_last", False)))
+        share = DealtShare(order, drops_rest=bool(getattr(batches, "drop_last", False)))
     if batching:
-        return sharded_copy(loader, share, sampler=share, batch_sampler=BatchSampler(share, *batching))
+        share.batched_by = BatchSampler(share, *batching)
+        return sharded_copy(loader, share, sampler=share, batch_sampler=share.batched_by)
     return sharded_copy(loader, share, **{"sampler" if batches is None else "batch_sampler": share})
 
 

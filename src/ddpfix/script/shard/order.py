@@ -1,21 +1,16 @@
 """One order of samples for all ranks: that of the first rank's sampler.
 
 Every rank runs its own sampler, untouched, so its generators advance as they do on one device. But the ranks'
-generators may differ, so the first rank publishes its indices and the others use those. They go through the
-group's store and not through a collective: the first rank never waits, and any thread may read a loader.
+generators may differ, so the first rank publishes its indices and the others use those.
 """
 
-import contextlib
 import copy
-import pickle
 import random
-import time
 from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import (
     BatchSampler,
     DistributedSampler,
@@ -27,27 +22,26 @@ from torch.utils.data import (
 )
 
 from ...comm import launcher
-from ...reporting import calling_line, debug
-from ...reporting.locations import shortened
-from ...torch_private.reducer import store_of, timeout_of
 from ...utils.random_state import copy_of, is_generator, reseed
+from .attributes import PassesAttributes
+from .first_rank import from_first_rank
 
 _CHUNK_INDICES = 1 << 16
-_PIECE_BYTES = 4 << 20  # the store refuses a value of more than 8 MB
 _REMEMBERED_EPOCHS = 64
-_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 1e-4, 0.01
 _TORCH_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
-class SharedOrder(DistributedSampler[Any]):
+class SharedOrder(PassesAttributes, DistributedSampler[Any]):
     """Yields the whole of `source`, in the same order on every rank, and holds only a chunk of it at a time.
 
     `exact_step`: if given, the order has to be that of one device, which reads this many indices at a time.
     `is_shared`: False if the first rank's indices would not fit the others' data sets.
     """
 
+    _wrapped = "source"
+
     def __init__(self, source: Any, loader_id: int, *, exact_step: int | None, is_shared: bool) -> None:
-        self.source, self.loader_id, self.epoch = source, loader_id, 0
+        self.loader_id, self.epoch = loader_id, 0
         self._exact_step = exact_step
         self._is_shared = is_shared and not _is_sequential(source)
         self._iterations = 0
@@ -57,6 +51,7 @@ class SharedOrder(DistributedSampler[Any]):
             generator.initial_seed() if isinstance(generator, torch.Generator) else torch.initial_seed()
         )
         self._start_states: dict[int, torch.Tensor] = {}  # of the source's generator, in epochs that ended
+        self.source = source
 
     def __len__(self) -> int:
         return len(self.source)
@@ -82,7 +77,7 @@ class SharedOrder(DistributedSampler[Any]):
             return
         chunks = self._chunks(source)
         for number in count():
-            items, is_last = _from_first_rank(f"{name}/{number}", next(chunks, ([], True)))
+            items, is_last = from_first_rank(f"{name}/{number}", next(chunks, ([], True)))
             yield from items
             if is_last:
                 break
@@ -162,54 +157,3 @@ def _seeded(sampler: Any, seeds: random.Random, depth: int = 2) -> Any:
         sampler = copy.copy(sampler)
         vars(sampler).update(changes)
     return sampler
-
-
-def _from_first_rank(key: str, own: tuple[list[Any], bool]) -> tuple[list[Any], bool]:
-    if not launcher.has_group():
-        return own
-    group = launcher.default_group(None)
-    store = store_of(group)
-    if group.rank() == 0:
-        data = pickle.dumps(own)
-        starts = range(0, len(data), _PIECE_BYTES)
-        for piece, start in reversed(list(enumerate(starts))):  # the first piece says that all are there
-            value: Any = len(starts).to_bytes(4, "little") + data[start : start + _PIECE_BYTES]
-            store.set(f"{key}/{piece}", value)
-        return own
-    try:
-        has_come = _wait_for(store, f"{key}/0", timeout_of(group).total_seconds())
-        if has_come:
-            return pickle.loads(_read(store, key, readers=group.size() - 1))
-    except RuntimeError:  # the first rank hosted the store and has finished, so no rank shares this epoch
-        return own
-    line = calling_line()
-    raise RuntimeError(
-        f"ddpfix: rank 0 did not reach this iteration over a loader from ddpfix.shard"
-        f"{f' ({shortened(line.file)}:{line.line})' if line else ''}, where rank {group.rank()} waits for "
-        "the order of its samples. To look at a batch on one rank only, use the original loader."
-    )
-
-
-def _wait_for(store: "dist.Store", key: str, seconds: float) -> bool:
-    """Polls, since `store.wait` would keep other threads from the store."""
-    if debug.is_on:
-        debug.log(f"store: waiting for rank 0's order of samples ({key})")
-    deadline, pause = time.monotonic() + seconds, _FIRST_POLL_SECONDS
-    while not store.check([key]):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(pause)
-        pause = min(2 * pause, _LAST_POLL_SECONDS)
-    return True
-
-
-def _read(store: "dist.Store", key: str, readers: int) -> bytes:
-    """The last reader removes the keys."""
-    first = store.get(f"{key}/0")
-    keys = [f"{key}/{piece}" for piece in range(int.from_bytes(first[:4], "little"))]
-    data = b"".join(piece[4:] for piece in (first, *map(store.get, keys[1:])))
-    with contextlib.suppress(RuntimeError):
-        if store.add(f"{key}/readers", 1) == readers:
-            for each in (*keys, f"{key}/readers"):
-                store.delete_key(each)
-    return data

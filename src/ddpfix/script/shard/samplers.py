@@ -5,14 +5,14 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch.utils.data import DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from ...comm import launcher
 from ...epochs.record import BatchSize, Epoch
+from .attributes import PassesAttributes
 from .order import SharedOrder
 
 Item = TypeVar("Item")
-Batching = tuple[int, bool]  # a plain BatchSampler's `batch_size` and `drop_last`
 
 
 def position() -> tuple[int, int]:
@@ -36,7 +36,7 @@ def slice_of(batch: Sequence[Item], rank: int, ranks: int) -> tuple[Sequence[Ite
     return own, BatchSize(len(own))
 
 
-class EpochShare(DistributedSampler[Any]):
+class EpochShare(PassesAttributes, DistributedSampler[Any]):
     """Yields this rank's part of an epoch, and announces each batch to the epoch that is `running`.
 
     It is a DistributedSampler, so that Lightning does not split the loader again.
@@ -46,6 +46,7 @@ class EpochShare(DistributedSampler[Any]):
         self.loader_id = loader_id
         self.running: Epoch | None = None
         self.was_read = False
+        self.batched_by: BatchSampler | None = None  # the loader's, if this yields single samples
 
     def __iter__(self) -> Iterator[Any]:
         # A generator starts an epoch only once it is read. DataLoader makes iterators that it never reads.
@@ -81,6 +82,8 @@ class _OrderShare(EpochShare):
 class BatchSlices(_OrderShare):
     """A slice of each batch that one device would get."""
 
+    _wrapped = "batches"
+
     def __init__(self, batches: Any, order: SharedOrder) -> None:
         super().__init__(order)
         self.batches = batches
@@ -99,9 +102,11 @@ class BatchSlices(_OrderShare):
 class DealtShare(_OrderShare):
     """Every nth item. The last round is dropped, or filled up with the first items."""
 
-    def __init__(self, order: SharedOrder, batching: Batching | None, drops_rest: bool) -> None:
+    _wrapped = "order"
+
+    def __init__(self, order: SharedOrder, drops_rest: bool) -> None:
+        self.drop_last = drops_rest
         super().__init__(order)
-        self.batching, self.drop_last = batching, drops_rest
 
     def __len__(self) -> int:
         total, ranks = len(self.order), position()[1]
@@ -109,7 +114,7 @@ class DealtShare(_OrderShare):
 
     def _batches(self, epoch: Epoch) -> Iterator[tuple[Sequence[Any], BatchSize]]:
         epoch.shared_number = self.order.next_shared_number()
-        return _in_batches(self._dealt(), self.batching)
+        return _in_batches(self._dealt(), self.batched_by)
 
     def _dealt(self) -> Iterator[tuple[Any, bool]]:
         (rank, ranks), order = position(), iter(self.order)
@@ -125,10 +130,12 @@ class DealtShare(_OrderShare):
 class OwnDistributedShare(EpochShare):
     """Calls `set_epoch` on the user's DistributedSampler before each epoch, so that it reshuffles."""
 
-    def __init__(self, source: DistributedSampler[Any], loader_id: int, batching: Batching | None) -> None:
+    _wrapped = "source"
+
+    def __init__(self, source: DistributedSampler[Any], loader_id: int) -> None:
         super().__init__(loader_id)
-        self.source, self.batching = source, batching
         self.epoch = self._epoch_given = source.epoch
+        self.source = source
 
     def __len__(self) -> int:
         return len(self.source)
@@ -142,15 +149,15 @@ class OwnDistributedShare(EpochShare):
         own = len(source)
         if type(source) is DistributedSampler:  # it fills up the last round as `DealtShare` does
             own = len(range(source.rank, len(source.dataset), source.num_replicas))  # type: ignore[arg-type]
-        return _in_batches(((item, turn >= own) for turn, item in enumerate(source)), self.batching)
+        return _in_batches(((item, turn >= own) for turn, item in enumerate(source)), self.batched_by)
 
 
 def _in_batches(
-    items: Iterable[tuple[Any, bool]], batching: Batching | None
+    items: Iterable[tuple[Any, bool]], batching: BatchSampler | None
 ) -> Iterator[tuple[Sequence[Any], BatchSize]]:
     """Groups items, each with whether it is a repeat, as the loader will. Without `batching`, singly."""
     items = iter(items)
-    while group := list(islice(items, batching[0] if batching else 1)):
+    while group := list(islice(items, 1 if batching is None else batching.batch_size)):
         batch, repeats = [item for item, _ in group], sum(is_repeat for _, is_repeat in group)
         each = len(batch[0]) if batching is None and isinstance(batch[0], list) else 1
         yield batch, BatchSize(len(batch) * each, repeats * each)

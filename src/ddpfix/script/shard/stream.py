@@ -1,15 +1,16 @@
 """This rank's part of an iterable data set.
 
-A stream has no indices, so the ranks compare their first samples. If those are equal, every rank reads the
-whole stream and collates only its own part. If not, the stream splits itself, and the ranks tell each other
-at each batch whether they have one, so that all end together.
+A stream has no indices, so the ranks compare its first samples, read under one random state. If those are
+equal, every rank reads the whole stream and collates only its own part. If not, the stream splits itself, and
+the ranks tell each other at each batch whether they have one, so that all end together.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
@@ -17,11 +18,20 @@ from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
 from ...epochs.record import BatchSize, Epoch
 from ...utils import random_state
 from ..peers import Peers, is_alone
-from ..rules import DATASETS_DIFFER, advise
 from .fingerprint import whole_digest
+from .overlap import MAX_COMPARED, Overlap
+from .same_draws import FollowingStream, draws_set_aside
 from .samplers import position, slice_of
 
 _MIN_COMPARED = 4
+
+
+class _Part(NamedTuple):
+    """One rank's collated samples."""
+
+    batch: Any
+    size: BatchSize
+    digests: list[int]  # of the samples, while `Overlap` needs them
 
 
 class StreamShare:
@@ -32,6 +42,8 @@ class StreamShare:
         self.running: Epoch | None = None
         self.was_read = False
         self._splits_itself: bool | None = None  # known from the first iteration on
+        self._draws = False  # its first samples drew from a global generator of this process
+        self._iterations = 0
         self._lengths: list[int] | None = None  # of each rank's stream, if it splits itself and has one
         self._reader: DataLoader[Any] | None = None  # kept for its persistent workers
 
@@ -54,9 +66,16 @@ class StreamShare:
         self.was_read = True
         generator = self._generator_for_reader(loader)
         dataset = self._compare_first_samples(loader) if self._splits_itself is None else loader.dataset
-        parts = iter(self._reader_for(loader, dataset, generator))
+        self._iterations += 1
+        if not (self._splits_itself or _needs_loader(loader)):
+            key, step = (
+                f"ddpfix/stream/{self.loader_id}/{self._iterations}",
+                self._samples_to_read(loader, *position()),
+            )
+            dataset = FollowingStream(dataset, key, step, keeps_drawing=self._draws)
+        parts: Iterator[_Part] = iter(self._reader_for(loader, dataset, generator))
         if self._splits_itself:
-            parts = _until_all_end(parts, loader.drop_last)  # type: ignore[assignment]
+            parts = _until_all_end(parts, loader.drop_last, Overlap() if self._iterations == 1 else None)
         return _announced(parts, epoch)
 
     def _samples_to_read(self, loader: DataLoader[Any], rank: int, ranks: int) -> int:
@@ -85,10 +104,14 @@ class StreamShare:
             # The workers of every rank have to shuffle alike.
             state = Peers("shard").all_gather(bytes(generator.get_state().tolist()), "the workers' seed")[0]
             generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
+        collate = _CollatePart(loader.collate_fn, *part, is_batched=loader.batch_sampler is not None)
+        collate.shares_draws = bool(loader.num_workers) and not self._splits_itself
+        if self._splits_itself and self._iterations == 1 and rank < 2:
+            collate.digests_left = MAX_COMPARED
         vars(reader).update(
             dataset=dataset,
             batch_sampler=repeat(range(self._samples_to_read(loader, rank, ranks))),
-            collate_fn=_CollatePart(loader.collate_fn, *part, is_batched=loader.batch_sampler is not None),
+            collate_fn=collate,
             generator=generator,
         )
         return reader
@@ -97,44 +120,48 @@ class StreamShare:
         """A collective. Returns the data set to read in this iteration."""
         peers, dataset = Peers("shard"), loader.dataset
         count = max(loader.batch_size or 1, _MIN_COMPARED)
-        states = list(map(random_state.digest, random_state.global_generators()))
-        # Only a worker may be able to open the stream, and only a loader makes a DataPipe split itself.
-        if loader.num_workers or isinstance(dataset, IterDataPipe):
-            probe = _plain_copy(loader)
-            vars(probe).update(
-                batch_sampler=repeat(range(count)),
-                drop_last=False,
-                collate_fn=_digests,
-                generator=torch.Generator().manual_seed(0),
-                persistent_workers=False,
-                pin_memory=False,
-            )
-            first: list[int] = next(iter(probe), [])
-        else:  # it may be possible to read it only once
-            dataset = _Resumed(dataset, count)
-            first = _digests(dataset.first)
-        after = map(random_state.digest, random_state.global_generators())
-        drawn_from = [state for state, later in zip(states, after, strict=False) if state != later]
+        states = peers.all_gather(None if peers.rank else random_state.host_states(), "the random state")[0]
+        assert states is not None
+        with random_state.borrowed(states):
+            state = random_state.RandomState([])
+            if _needs_loader(loader):
+                first = _first_digests(loader, count)
+            else:  # it may be possible to read it only once
+                dataset = _Resumed(dataset, count)
+                first = _digests(dataset.first)
+            draws = state.has_changed()
         length = len(loader.dataset) if hasattr(loader.dataset, "__len__") else None
-        samples, drawn, lengths = zip(
-            *peers.all_gather((first, drawn_from, length), "the first samples"), strict=True
+        samples, have_drawn, lengths = zip(
+            *peers.all_gather((first, draws, length), "the first samples"), strict=True
         )
-        self._splits_itself = any(each != samples[0] for each in samples)
+        self._splits_itself, self._draws = any(each != samples[0] for each in samples), any(have_drawn)
         if self._splits_itself and None not in lengths:
             self._lengths = list(lengths)
-        if self._splits_itself and any(each != drawn[0] for each in drawn):
-            problem = (
-                "The ranks' streams begin with different samples, and draw from generators that were seeded "
-                "differently. Unless the stream splits itself between the ranks, every rank reads all of it."
-            )
-            advise(DATASETS_DIFFER.finding("", peers.line, problem=problem, action="it is not split."))
         return dataset
+
+
+def _needs_loader(loader: DataLoader[Any]) -> bool:
+    """Only a worker may be able to open the stream, and only a loader makes a DataPipe split itself."""
+    return bool(loader.num_workers) or isinstance(loader.dataset, IterDataPipe)
 
 
 def _plain_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
     plain: DataLoader[Any] = object.__new__(DataLoader)
     vars(plain).update(vars(loader))
     return plain
+
+
+def _first_digests(loader: DataLoader[Any], count: int) -> list[int]:
+    probe = _plain_copy(loader)
+    vars(probe).update(
+        batch_sampler=repeat(range(count)),
+        drop_last=False,
+        collate_fn=_digests,
+        generator=torch.Generator().manual_seed(0),
+        persistent_workers=False,
+        pin_memory=False,
+    )
+    return next(iter(probe), [])
 
 
 def _digests(samples: list[Any]) -> list[int]:
@@ -160,31 +187,38 @@ class _CollatePart:
     rank: int
     ranks: int
     is_batched: bool
+    shares_draws: bool = False  # with a stream that has to stay alike on all ranks
+    digests_left: int = 0
 
-    def __call__(self, samples: list[Any]) -> tuple[Any, BatchSize]:
+    def __call__(self, samples: list[Any]) -> _Part:
         own, size = slice_of(samples, self.rank, self.ranks)
-        return self.collate(own if self.is_batched else own[0]), size
+        digests = _digests(samples[: self.digests_left])
+        self.digests_left -= len(digests)
+        with draws_set_aside() if self.shares_draws else contextlib.nullcontext():
+            return _Part(self.collate(own if self.is_batched else own[0]), size, digests)
 
 
-def _announced(parts: Iterator[tuple[Any, BatchSize]], epoch: Epoch) -> Iterator[Any]:
-    for batch, size in parts:
+def _announced(parts: Iterator[_Part], epoch: Epoch) -> Iterator[Any]:
+    for batch, size, _ in parts:
         epoch.announced.append(size)
         yield batch
 
 
-def _until_all_end(
-    parts: Iterator[tuple[Any, BatchSize]], drops_rest: bool
-) -> Iterator[tuple[Any, BatchSize]]:
+def _until_all_end(parts: Iterator[_Part], drops_rest: bool, overlap: Overlap | None) -> Iterator[_Part]:
     """A rank whose stream has ended repeats its last batch, or under `drop_last` ends it for all."""
     last = None
     while not is_alone():
         part, peers = next(parts, None), Peers("shard")
-        has_batch = peers.all_gather(part is not None, "whether the stream goes on")
-        if not any(has_batch) or (drops_rest and not all(has_batch)):
+        digests = peers.all_gather(part and part.digests, "whether the stream goes on")
+        has_batch = [each is not None for each in digests]
+        has_ended = not any(has_batch) or (drops_rest and not all(has_batch))
+        if overlap is not None:
+            overlap.add(peers, [each or () for each in digests], has_ended)
+        if has_ended:
             return
         if last is None and not all(has_batch):  # some rank has no batch to repeat
             last = peers.all_gather(part, "a batch for a rank that has none")[has_batch.index(True)]
         last = part or last
         assert last is not None
-        yield part or (last[0], BatchSize(last[1].samples, repeats=last[1].samples))
+        yield part or last._replace(size=BatchSize(last.size.samples, repeats=last.size.samples))
     yield from parts
