@@ -1,10 +1,11 @@
-"""Every kind of finding, and every name that `skip=` takes."""
+"""Every kind of finding, the errors that each explains, and every name that `skip=` takes."""
 
 from .batch import rules as batch_rules
 from .batch_norm import rules as batch_norm_rules
 from .epochs.evaluation import UNGATHERED_EVALUATION
 from .grad_sync import rules as grad_sync_rules
 from .integrations import INTEGRATIONS
+from .known_errors import KNOWN_ERRORS
 from .patches import PATCHES
 from .reporting import Rule
 from .script import rules as script_rules
@@ -28,3 +29,10 @@ SKIPPABLE = (
     UNGATHERED_EVALUATION.name,
     *(name for integration in INTEGRATIONS for name in integration.safeguards),
 )
+
+
+def explaining(text: str) -> list[Rule]:
+    """The rules that can be the cause of an error, the likeliest first. `text` may be a whole traceback."""
+    by_name = {rule.name: rule for rule in RULES}
+    names = (name for error in KNOWN_ERRORS if error.matches(text) for name in error.rules)
+    return [by_name[name] for name in dict.fromkeys(names)]

@@ -7,8 +7,9 @@ import sys
 import pytest
 
 import ddpfix
-from ddpfix.cli.findings_page import page
-from ddpfix.rules import RULES
+from ddpfix.cli.findings_page import error_table, page
+from ddpfix.known_errors import KNOWN_ERRORS
+from ddpfix.rules import RULES, explaining
 
 from ..conftest import has_real_gpus
 from .running import assert_one_message, ddpfix_command, needs_simulator
@@ -40,6 +41,43 @@ def test_rules_are_listed_and_explained(command):
 
 def test_unknown_rule(command):
     assert_one_message(*command("rules", "dtype-prob"), "Did you mean dtype-probe?")
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        (["StopIteration"], "dtype-probe (patched)"),
+        (["Expected to have finished reduction"], "unused-parameter (patched)"),
+        (["expected", "to", "have", "finished"], "unused-parameter (patched)"),
+        (
+            ["[rank1]: RuntimeError: Expected to mark a variable\n  ready only once. This"],
+            "reentrant-backward",
+        ),
+        (["Input tensor at index 3 has invalid shape [2, 7], but expected [2, 9]"], "joined-result"),
+        (["'DistributedDataParallel' object has no attribute 'generate'"], "There is no wrapper"),
+    ],
+)
+def test_rules_finds_an_error_by_its_text(command, words, expected):
+    status, out, _ = command("rules", *words)
+    assert status == 0
+    assert expected in out
+
+
+@pytest.mark.parametrize("text", ["", "the", "CUDA out of memory", "Expected a 2D tensor", "(["])
+def test_other_errors_are_not_explained(command, text):
+    assert explaining(text) == []
+    assert_one_message(*command("rules", text), "no known error")
+
+
+def test_each_known_error_leads_to_its_own_rules():
+    for error in KNOWN_ERRORS:
+        assert re.search(error.pattern, error.message)
+        assert tuple(rule.name for rule in explaining(error.message)) == error.rules
+
+
+def test_readme_has_the_current_table_of_errors(pytestconfig):
+    written = (pytestconfig.rootpath / "README.md").read_text(encoding="utf-8")
+    assert f"\n{error_table()}\n" in written, "Paste: python -m ddpfix.cli.findings_page --errors"
 
 
 def test_findings_page_is_current(pytestconfig):

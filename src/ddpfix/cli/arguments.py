@@ -32,6 +32,7 @@ _RULES_EXAMPLES = """\
 examples:
   ddpfix rules
   ddpfix rules dtype-probe
+  ddpfix rules "Expected to have finished reduction"
 """
 _STYLE: dict[str, Any] = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
 
@@ -69,8 +70,8 @@ def parser() -> argparse.ArgumentParser:
     simulate.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what to run")
     simulate.usage = "%(prog)s [-h] [--gpus N] [--ddp] SCRIPT [ARGS]"
 
-    rules = command("rules", "list the findings, or explain one", _RULES_EXAMPLES)
-    rules.add_argument("name", nargs="?", metavar="NAME", help="the finding to explain")
+    rules = command("rules", "list the findings, or explain one or an error", _RULES_EXAMPLES)
+    rules.add_argument("text", nargs="*", metavar="TEXT", help="a finding's name, or the text of an error")
 
     command("demo", "train a faulty model under stock torch, and then under ddpfix")
     return root

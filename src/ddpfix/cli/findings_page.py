@@ -1,7 +1,12 @@
-"""Prints docs/findings.md, from the same rules that `ddpfix rules` shows."""
+"""Prints docs/findings.md, from the same rules that `ddpfix rules` shows.
 
+With `--errors`, it prints the README's table of errors.
+"""
+
+import sys
 import textwrap
 
+from ..known_errors import KNOWN_ERRORS
 from ..reporting import Rule
 from ..rules import RULES
 from .rules import treatment
@@ -23,6 +28,14 @@ def page() -> str:
     return "\n\n".join(["\n".join([_OPENING, *rows]), *map(_section, RULES)]) + "\n"
 
 
+def error_table() -> str:
+    rows = ["| Under stock PyTorch | With ddpfix | Findings |", "|---|---|---|"]
+    for error in KNOWN_ERRORS:
+        links = ", ".join(f"[{name}](docs/findings.md#{name})" for name in error.rules)
+        rows.append(f"| `{_cell(error.message)}` | {_cell(error.outcome)} | {links} |")
+    return "\n".join(rows) + "\n"
+
+
 def _cell(text: str) -> str:
     return " ".join(text.split()).replace("|", r"\|")
 
@@ -41,4 +54,4 @@ def _section(rule: Rule) -> str:
 
 
 if __name__ == "__main__":
-    print(page(), end="")
+    print(error_table() if sys.argv[1:] == ["--errors"] else page(), end="")

@@ -5,15 +5,16 @@ import shutil
 import textwrap
 from argparse import Namespace
 
+from ..known_errors import KNOWN_ERRORS
 from ..reporting import Rule
-from ..rules import RULES
+from ..rules import RULES, explaining
 from .terminal import BOLD, CommandError, show, styled
 
 _WIDEST = 100
 
 
 def run(arguments: Namespace) -> int:
-    show(_listing() if arguments.name is None else _explanation(_rule_named(arguments.name)))
+    show(_answer(" ".join(arguments.text)) if arguments.text else _listing())
     return 0
 
 
@@ -21,13 +22,28 @@ def treatment(rule: Rule) -> str:
     return "patched" if rule.patched else "warning"
 
 
-def _rule_named(name: str) -> Rule:
+def _answer(text: str) -> str:
     by_name = {rule.name: rule for rule in RULES}
-    if rule := by_name.get(name.lower().replace("_", "-")):
-        return rule
-    nearest = difflib.get_close_matches(name, by_name, n=1) or [key for key in by_name if name in key]
+    name = "-".join(text.lower().replace("_", " ").split())
+    if name in by_name:
+        return _explanation(by_name[name])
+    if errors := [error for error in KNOWN_ERRORS if error.matches(text)]:
+        parts = [
+            f"{styled(error.message, BOLD)}\n  {_wrapped(f'With ddpfix: {error.outcome}', 2)}"
+            for error in errors
+        ]
+        if causes := explaining(text):
+            parts.append("The cause:" if len(causes) == 1 else "The possible causes, the likeliest first:")
+        return "\n\n".join([*parts, *map(_explanation, causes)])
+    nearest = difflib.get_close_matches(name, by_name, n=1) or [
+        key for key in by_name if name and name in key
+    ]
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
-    raise CommandError(f"there is no finding named {name!r}. {hint}`ddpfix rules` lists them.")
+    quoted = text if len(text) <= _WIDEST else f"{text[:_WIDEST]}..."
+    raise CommandError(
+        f"there is no finding named {quoted!r}, and no known error with that text. "
+        f"{hint}`ddpfix rules` lists the findings."
+    )
 
 
 def _wrapped(text: str, indent: int) -> str:
@@ -42,7 +58,7 @@ def _listing() -> str:
         f"{styled(rule.name.ljust(width), BOLD)}{treatment(rule)}  {_wrapped(rule.what, width + 9)}"
         for rule in RULES
     ]
-    return "\n".join([*lines, "", "`ddpfix rules NAME` explains one."])
+    return "\n".join([*lines, "", "`ddpfix rules NAME` explains one. An error's text works as a name too."])
 
 
 def _explanation(rule: Rule) -> str:
