@@ -13,7 +13,7 @@ Closures and lambdas work. Tensors come back on the CPU. A hang is a failure, an
 import contextlib
 import faulthandler
 import io
-import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import socket
@@ -64,18 +64,22 @@ def succeeded(outcomes):
     return outcomes
 
 
-def launch(function, *args, ranks=2, on_gpus=False, group=None, env=None, limit=90, may_hang=False):
+def launch(
+    function, *args, ranks=2, on_gpus=False, group=None, env=None, limit=90, may_hang=False, until_error=False
+):
     """Call `function(rank, *args)` in `ranks` processes, and return an `Outcome` for each.
 
-    on_gpus: run inside `tests.conftest.gpus(ranks)`. Otherwise real GPUs are hidden.
+    on_gpus: run inside `tests.conftest.gpus(ranks)`, or on that number of GPUs. False hides real ones.
     group: True, or a timeout in seconds, calls `init_process_group` first (NCCL on GPUs, else gloo).
     env: changes to the environment, where None removes a variable.
     limit: seconds until the ranks are killed. That fails the test unless `may_hang`.
+    until_error: kill the others once a rank has failed, since NCCL would let them wait. They count as hung.
     """
+    on_gpus = ranks if on_gpus is True else on_gpus
     if on_gpus:
         from .conftest import gpus
 
-        gpus(ranks)  # skips the test where there are none, real or simulated
+        gpus(on_gpus)  # skips the test where there are none, real or simulated
     job = cloudpickle.dumps((function, args))
     with tempfile.TemporaryDirectory() as folder, _agent_store() as port:
         files = [Path(folder, str(rank)) for rank in range(ranks)]
@@ -88,8 +92,14 @@ def launch(function, *args, ranks=2, on_gpus=False, group=None, env=None, limit=
                 process.start()
                 processes.append(process)
             deadline = time.monotonic() + limit + 1
-            for process in processes:
-                process.join(max(0, deadline - time.monotonic()))
+            while (left := deadline - time.monotonic()) > 0:
+                running = [process.sentinel for process in processes if process.is_alive()]
+                if until_error and any(process.exitcode for process in processes):
+                    may_hang = True
+                    break
+                if not running:
+                    break
+                multiprocessing.connection.wait(running, left)
             outcomes = [_outcome(process, file) for process, file in zip(processes, files, strict=True)]
         finally:
             for process in processes:
@@ -167,7 +177,7 @@ def _run_rank(job, rank, ranks, on_gpus, group, environment, limit, file):
             if on_gpus:
                 from .conftest import gpus
 
-                stack.enter_context(gpus(ranks))
+                stack.enter_context(gpus(on_gpus))
             if group:
                 timeout = timedelta(seconds=limit if group is True else group)
                 dist.init_process_group("nccl" if on_gpus else "gloo", timeout=timeout)

@@ -2,6 +2,7 @@
 
 from .batch import rules as batch_rules
 from .batch_norm import rules as batch_norm_rules
+from .diagnosis.forking import FORK_AFTER_EXAMPLE
 from .epochs.evaluation import UNGATHERED_EVALUATION
 from .grad_sync import rules as grad_sync_rules
 from .integrations import INTEGRATIONS
@@ -20,6 +21,7 @@ RULES: tuple[Rule, ...] = (
     UNGATHERED_EVALUATION,
     *(rule for integration in INTEGRATIONS for rule in integration.rules),
     LEFT_AS_IT_IS,
+    FORK_AFTER_EXAMPLE,
 )
 SKIPPABLE = (
     *(patch.rule.name for patch in PATCHES),

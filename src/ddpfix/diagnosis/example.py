@@ -28,6 +28,7 @@ from ..utils.random_state import DeviceRandomState
 from ..utils.trees import map_tensors, tensors_in
 from ..wrapping import without_compiled_wrappers
 from .emulated_placement import EmulatedPlacement
+from .forking import FORK_WARNING
 
 _EXAMPLE_FAILED = (
     "ddpfix: this came from running `example`, which is a tensor, a tuple of arguments, a mapping of "
@@ -59,6 +60,8 @@ def try_example(
         raise
     finally:
         state.restore()
+        if any(parameter.requires_grad for parameter in model.parameters()):
+            FORK_WARNING.expect_fork()
 
 
 def _as_function(example: Any, model: nn.Module) -> Callable[[nn.Module], Any]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from ..stack import CallStack
 from ..torch_private.frames import is_in_checkpoint
 from ..torch_private.modules import is_transformed
 from ..unsupported import find_unsupported
-from ..utils.devices import device_of, move_model
+from ..utils.devices import device_of, is_capturing, move_model
 from ..utils.trees import tensors_in
 from .base import Call
 from .gpu_usage import Idle
@@ -69,8 +70,10 @@ class LocalPlacement:
         model, home = call.model, device_of(call.model)
         if self._options.strategy == "none" or home is None:
             return []
-        if home.type == "cpu" and torch.cuda.is_available():
-            home = next((each.device for each in tensors_in((call.args, call.kwargs)) if each.is_cuda), None)
+        if home.type == "cpu":
+            # Not `is_available`, which starts the driver. A process that has done so cannot fork and use it.
+            inputs = tensors_in((call.args, call.kwargs)) if torch.cuda.is_initialized() else ()
+            home = next((each.device for each in inputs if each.is_cuda), None)
             if home is None:
                 self._warn_of_idle_gpus(call)
             elif find_unsupported(model, call.caller) is None:
@@ -83,6 +86,8 @@ class LocalPlacement:
             return Idle(
                 "a framework or a wrapper chose one device", 'launch with torchrun, or pass strategy="dp"'
             )
+        if is_capturing():  # a graph records one GPU's work, and a trial would read values
+            return Idle("a CUDA graph captures it")
         if is_transformed():
             return Idle("it runs under a torch.func transform")
         if is_in_checkpoint(call.caller):  # which replays the dropout of its inputs' GPU only
@@ -99,8 +104,17 @@ class LocalPlacement:
         indices = (self._options.device_ids or range(torch.cuda.device_count())) if self.may_split() else ()
         return [home, *(torch.device("cuda", index) for index in indices if index != home.index)]
 
+    @cached_property
+    def _has_several_gpus(self) -> bool:
+        """Kept, since until CUDA has started, torch asks NVML each time."""
+        return torch.cuda.device_count() > 1
+
     def _warn_of_idle_gpus(self, call: Call) -> None:
-        is_ours_to_say = self.may_split() and not _was_placed_by_a_framework(call.model, call.caller)
+        is_ours_to_say = (
+            self._has_several_gpus
+            and self.may_split()
+            and not _was_placed_by_a_framework(call.model, call.caller)
+        )
         if is_ours_to_say and IDLE_GPUS.name not in self._options.skip:
             problem = "The model and its inputs are on the CPU, and the GPUs stay idle."
             self._reporter.add(IDLE_GPUS.finding(problem=problem, action="it runs on the CPU."))

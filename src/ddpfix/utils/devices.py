@@ -21,6 +21,11 @@ def device_of(model: nn.Module) -> torch.device | None:
     return None
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is recording this thread's work. Asking does not start CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def input_filter(inputs: object) -> Callable[[torch.Tensor], bool]:
     """Tells which tensors among `inputs` go to the model's GPU.
 
