@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..utils.devices import is_capturing
+
 
 class NormArguments(NamedTuple):
     """One call, with the names and defaults of `F.batch_norm`."""
@@ -47,8 +49,11 @@ def combined(parts: Tensor, counts: Sequence[int]) -> Tensor:
     It adds up distances from the mean, since a mean of squares loses a variance that is small beside it.
     """
     total = max(sum(counts), 1)
-    shares = torch.tensor([[count / total] for count in counts], dtype=parts.dtype)
-    shares = shares.to(parts.device, non_blocking=True)
+    if is_capturing():  # each replay would copy from host memory that has been freed
+        shares = torch.stack([parts.new_full((1,), count / total) for count in counts])
+    else:
+        shares = torch.tensor([[count / total] for count in counts], dtype=parts.dtype)
+        shares = shares.to(parts.device, non_blocking=True)
     means, variances = parts.unbind(1)
     mean = (shares * means).sum(0)
     return torch.stack([mean, (shares * (variances + (means - mean).square())).sum(0)])

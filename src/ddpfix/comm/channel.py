@@ -6,6 +6,7 @@ import struct
 import time
 import zlib
 from datetime import timedelta
+from functools import partial
 from typing import NoReturn, TypeVar
 
 import torch
@@ -14,7 +15,8 @@ import torch.distributed as dist
 from ..reporting import calling_line, debug
 from ..reporting.locations import quoted
 from ..reporting.wording import ranks_phrase
-from ..torch_private.reducer import store_of, timeout_of
+from ..torch_private.reducer import gloo_group, store_of, timeout_of
+from .interfaces import routed_address
 from .missing_rank import SAME_ORDER, MissingRankDetector, missing_rank_message
 from .rendezvous import RanksMissing, fresh_store
 
@@ -133,15 +135,19 @@ class Channel:
 
     def _connect(self, store: "dist.Store") -> "dist.ProcessGroupGloo | None":
         """A gloo group of the same ranks. None on every rank if any of them could not connect."""
-        if debug.is_on:
-            debug.log("host channel: connecting over gloo")
-        gloo = None
-        with contextlib.suppress(RuntimeError):
-            gloo = dist.ProcessGroupGloo(
-                store, self.rank, self.size, min(self._timeout() / 4, _CONNECT_TIMEOUT)
-            )
-        votes = self._missing_ranks.all_gather("connect", "no" if gloo is None else "yes", START_OF_TRAINING)
-        return None if "no" in votes else gloo
+        all_gather = partial(self._missing_ranks.all_gather, where=START_OF_TRAINING)
+        routed = routed_address(store, partial(all_gather, "address"))
+        # The route to the master need not lead to the other ranks, so gloo's own choice is tried next.
+        for attempt, address in enumerate([""] if routed is None else [routed, ""]):
+            if debug.is_on:
+                debug.log(f"host channel: connecting over gloo{address and f' from {address}'}")
+            gloo, timeout = None, min(self._timeout() / 4, _CONNECT_TIMEOUT)
+            with contextlib.suppress(RuntimeError):
+                own_store = dist.PrefixStore(f"gloo/{attempt}", store)
+                gloo = gloo_group(own_store, self.rank, self.size, timeout, address)
+            if "no" not in all_gather(f"connect/{attempt}", "no" if gloo is None else "yes"):
+                return gloo
+        return None
 
     def _transfer(
         self, buffer: "_MessageBuffer", data: bytes, code: int, what: str, where: str

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ..reporting import debug
+from . import interfaces
 from .rendezvous import fresh_store
 
 _RENDEZVOUS_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -65,15 +66,27 @@ def is_waiting_for_framework() -> bool:
 
 
 def can_send_from(device: torch.device, group: dist.ProcessGroup | None) -> bool:
-    return device.type != "cpu" or dist.get_backend(group) not in ("nccl", "xccl", "cuda:nccl")
+    return device.type in _device_types(group)
 
 
 def check_can_send_from(device: torch.device, group: dist.ProcessGroup | None) -> None:
     if not can_send_from(device, group):
+        place, served = "the CPU" if device.type == "cpu" else device, _device_types(group)[0]
         raise RuntimeError(
-            f"ddpfix: the model and its inputs are on the CPU, and the group's backend, "
-            f'{dist.get_backend(group)}, sends only from GPUs. Call model.cuda(), or use "gloo".'
+            f"ddpfix: the model and its inputs are on {place}, and the group, with the backend "
+            f'"{dist.get_backend_config(group)}", cannot send from there. Call model.to("{served}"), or '
+            f'init_process_group("{_backend_for(device.type)}").'
         )
+
+
+def _device_types(group: dist.ProcessGroup | None) -> list[str]:
+    """The backend's name does not tell: one that torch chose is called "undefined"."""
+    return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+
+
+def _backend_for(device_type: str) -> str:
+    backend = dist.Backend.default_device_backend_map.get(device_type, "gloo")
+    return backend if dist.is_backend_available(backend) else "gloo"
 
 
 def default_group(device: torch.device | None) -> dist.ProcessGroup:
@@ -82,16 +95,17 @@ def default_group(device: torch.device | None) -> dist.ProcessGroup:
         _check_environment()
         if device is not None and device.type == "cuda":
             _check_gpu_count()
-            backend = "nccl" if dist.is_nccl_available() else "gloo"
-        elif device is None and torch.cuda.is_available() and dist.is_nccl_available() and not _lacks_gpus():
-            backend = "cpu:gloo,cuda:nccl"
-        else:
-            backend = "gloo"
+        backend = _backend_for("cpu" if device is None else device.type)
+        if device is None and torch.cuda.is_available() and not _lacks_gpus():
+            on_gpus = _backend_for("cuda")
+            backend = backend if on_gpus == backend else f"cpu:{backend},cuda:{on_gpus}"
         if debug.is_on:
             debug.log(f"init_process_group({backend!r}): waiting for {number('WORLD_SIZE')} ranks")
         # With torch's own prefix, gloo and NCCL would read the addresses of an earlier group from the store.
         store, rank, size = next(dist.rendezvous("env://"))
         store = fresh_store(store, rank, size, dist.default_pg_timeout)
+        if "gloo" in backend:
+            interfaces.choose_for_gloo(store, rank, size)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
         atexit.unregister(_destroy_after_clean_run)
         atexit.register(_destroy_after_clean_run)

@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from ..reporting.locations import position_of_thread
+from ..reporting.locations import position_of_thread, script_thread
 from ..reporting.wording import ranks_phrase
 
 _GRACE_SECONDS = 2.0
@@ -69,7 +69,7 @@ class MissingRankDetector:
         self._is_closed = threading.Event()
         self._thread = threading.Thread(
             target=self._publish_positions,
-            args=(threading.get_ident(), next_tag),
+            args=(script_thread(), next_tag),
             name="ddpfix-position",
             daemon=True,
         )

@@ -19,6 +19,7 @@ from ..batch_norm.ranks import RankBatchNorm
 from ..comm import launcher
 from ..comm.channel import Channel
 from ..epochs.evaluation import WATCH
+from ..grad_sync.backward import HOOK_LOCK
 from ..grad_sync.keywords import REPLACED_SEARCH, SyncSettings
 from ..grad_sync.model_state import ModelConfig, ModelState
 from ..grad_sync.no_sync import may_sync
@@ -187,9 +188,10 @@ class DDPEngine(Engine):
             return
         self._gradient_hooks.remove()
         model = self._model()
-        state = self._start(model, CallStack()) if model is not None and self.has_ranks() else None
-        if isinstance(state, ModelState):
-            PROCESS.on_gradient_before_hooks(state, parameter)
+        with HOOK_LOCK:
+            state = self._start(model, CallStack()) if model is not None and self.has_ranks() else None
+            if isinstance(state, ModelState):
+                PROCESS.on_gradient_before_hooks(state, parameter)
 
     def remove_hooks_on_children(self) -> None:
         self._child_hooks.remove()

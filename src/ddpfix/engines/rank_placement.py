@@ -109,6 +109,7 @@ class RankPlacement:
         device = device_of(model)
         move_model(model, gpu)
         if device is not None and device.type == "cuda" and device != gpu:
+            torch.cuda.empty_cache()  # or the allocator would keep the old blocks, on another rank's GPU
             self._reporter.add(
                 MODEL_ON_OTHER_GPU.finding(action=f"moved from {device} to {gpu}.", fix=self._block_remedy())
             )

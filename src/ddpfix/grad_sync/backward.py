@@ -1,14 +1,27 @@
-"""Calls back when the outermost backward pass ends, and tells whether that pass has raised instead."""
+"""Calls back when the outermost backward pass ends, and tells whether that pass has raised instead.
 
+[Note: Threads of backward]
+Autograd runs each device's nodes in a thread of that device, and the CPU's in the caller's. So the hooks of
+one pass may run at the same time, and a pass ends in whichever thread had its last node.
+
+1. Every hook that changes the state of the exchange holds `HOOK_LOCK`. It cannot wait for another hook.
+2. A bucket is launched only from the hook of a parameter on its own device. That thread is the only one that
+   writes the bucket's gradients, so none changes while it is copied.
+"""
+
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
+from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from ..torch_private import reducer as private
 from ..utils.compiling import uncompiled
+
+HOOK_LOCK = threading.RLock()
 
 
 def run_in_backward(function: Callable[[torch.Tensor], None]) -> None:
@@ -27,8 +40,9 @@ class BackwardPass:
     that come next queue the callback again, this time on the enclosing pass.
     """
 
-    def __init__(self, on_end: Callable[[], None]) -> None:
-        self._on_end = on_end
+    def __init__(self, on_end: Callable[[], None], enclosing: Sequence[Node] = ()) -> None:
+        """`enclosing`: a live list of the nodes, in any thread, that are running a nested pass."""
+        self._on_end, self._enclosing = on_end, enclosing
         self._requeue_hooks: list[RemovableHandle] = []  # only between a nested pass and those nodes
         self._queue()
 
@@ -50,17 +64,20 @@ class BackwardPass:
 
     @uncompiled
     def _final_callback(self) -> None:
-        node = private.running_node()
-        for following, _ in () if node is None else node.next_functions:
-            if following is not None:
-                self._requeue_hooks.append(following.register_prehook(self._requeue))
-        if not self._requeue_hooks:
-            self._on_end()
+        with HOOK_LOCK:
+            # A nested pass may end in another thread than the one that runs the node around it.
+            node = private.running_node() or next(iter(self._enclosing), None)
+            for following, _ in () if node is None else node.next_functions:
+                if following is not None:
+                    self._requeue_hooks.append(following.register_prehook(self._requeue))
+            if not self._requeue_hooks:
+                self._on_end()
 
     def _requeue(self, gradients: object = None) -> None:
-        if self._requeue_hooks:
-            self._remove_requeue_hooks()
-            self._queue()
+        with HOOK_LOCK:
+            if self._requeue_hooks:
+                self._remove_requeue_hooks()
+                self._queue()
 
     def _remove_requeue_hooks(self) -> None:
         for handle in self._requeue_hooks:

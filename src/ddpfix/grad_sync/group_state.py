@@ -29,7 +29,9 @@ import torch.distributed as dist
 
 from ..comm.channel import END_OF_BACKWARD, START_OF_TRAINING, Channel
 from ..reporting import Finding, debug
+from ..utils.devices import is_capturing
 from . import handshake
+from .buckets import Buckets
 from .join import ModelJoinHook
 from .model_state import ModelState
 from .phase import Phase
@@ -75,6 +77,7 @@ class GroupState:
         self._has_several_models = False  # on any rank
         self._join_hooks: dict[ModelState, ModelJoinHook] = {}
         self._findings: list[tuple[ModelState, Finding]] = []
+        self._captured: set[Buckets] = set()  # each replay of a CUDA graph writes to their memory
 
     def add(self, model: ModelState) -> None:
         self.models.append(model)
@@ -135,26 +138,29 @@ class GroupState:
                 self._reconcile(channel, messages, needed=[model])
         self.report_findings()
 
-    def launch_ready_buckets(self) -> None:
-        """While backward runs: launch as long a prefix as is ready (rule 1)."""
+    def launch_ready_buckets(self, device: torch.device) -> None:
+        """While backward runs, in the thread of `device`: launch as long a prefix as is ready (rule 1)."""
         if not self._can_overlap:
             return
         for model in self.models:
             if not model.reduction.can_overlap:
                 return
-        self._launch_prefix(only_ready=True)
+        self._launch_prefix(only_ready_on=device)
 
     def exchange(self, reached: list[ModelState], *, has_joined: bool = False) -> None:
         """When backward ends: average the gradients of every model that any rank reached."""
+        if is_capturing():
+            self._check_can_capture(reached)
         channel = self.channel(reached[0])
         # What is launched now overlaps with the wait for the host messages.
-        self._launch_prefix(only_ready=False, has_joined=has_joined)
+        self._launch_prefix(has_joined=has_joined)
         messages, models = self._gather_statuses(channel, [] if has_joined else reached, has_joined)
         active = [rank for rank, message in enumerate(messages) if not message.has_joined]
         for model_id, model in models.items():
             statuses = [message.statuses[model_id] for message in messages]
             for finding in model.exchange(statuses, channel, active):
                 self._findings.append((model, finding))
+            self._captured.update(model.reduction.take_captured())
         self._predict_next_pass(tuple(models), messages)
         for hook in self.active_join_hooks():
             hook.post_exchange(active)
@@ -167,7 +173,19 @@ class GroupState:
         for model, finding in findings:
             model.config.reporter.add(finding, is_advice=finding.name in ADVICE)
 
-    def _launch_prefix(self, *, only_ready: bool, has_joined: bool = False) -> None:
+    def _check_can_capture(self, models: list[ModelState]) -> None:
+        """See [Note: CUDA graphs]."""
+        if any(model.step == 1 or model.handshake.is_pending for model in models):
+            raise RuntimeError(
+                "ddpfix: a CUDA graph is capturing the first backward pass of a model or of its new "
+                "parameters, in which the ranks compare their weights. Run one step before the capture."
+            )
+        if not self.channel(models[0]).is_on_host:
+            raise RuntimeError(
+                f"ddpfix: a CUDA graph cannot capture this step. {NO_HOST_GROUP.what} {NO_HOST_GROUP.remedy}"
+            )
+
+    def _launch_prefix(self, *, only_ready_on: torch.device | None = None, has_joined: bool = False) -> None:
         """Launch early buckets in the shared order, up to the first that has to wait (rule 1)."""
         if self._channel is None or not self._channel.is_on_host:
             return
@@ -184,10 +202,10 @@ class GroupState:
             if reduction.has_early_left:
                 if model.phase is not Phase.BACKWARD and not knows_models:
                     return
-                if only_ready:
-                    reduction.launch_ready_buckets()
-                else:
+                if only_ready_on is None:
                     reduction.launch_early_buckets()
+                elif only_ready_on == model.params.device:
+                    reduction.launch_ready_buckets()
                 if reduction.has_early_left:
                     return
 

@@ -1,4 +1,10 @@
-"""One model on one rank: its phase, its parameters, and its part in an exchange."""
+"""One model on one rank: its phase, its parameters, and its part in an exchange.
+
+[Note: CUDA graphs]
+While a graph is captured, kernels are recorded and not run, and any wait for the GPU or query of it is an
+error. So a captured step only exchanges gradients and buffers, which each replay then repeats. Nothing that
+reads values runs: no handshake, monitor or digest. Host messages use no GPU, and still decide the routes.
+"""
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -17,6 +23,7 @@ from ..reporting import Finding, Reporter, debug
 from ..torch_private import reducer as private
 from ..torch_private.modules import is_transformed
 from ..unsupported import Unsupported, find_unsupported
+from ..utils.devices import is_capturing
 from ..utils.hooks import HookSet
 from .buffers import NO_BUFFERS, Buffers
 from .drift import causes
@@ -148,7 +155,7 @@ class ModelState:
         if private.is_in_backward() or self.phase is Phase.CLOSED:
             return
         self._progress.calls += 1
-        if is_transformed():
+        if is_transformed() or is_capturing():
             return
         if self.handshake.model_id is not None:
             self._initialisation.pre_call(self.params)
@@ -162,10 +169,12 @@ class ModelState:
         """`is_forward` is False for the model's other methods, which a stock wrapper would not see."""
         self._set_phase_outside_backward(Phase.FORWARD)
         step = self._progress.step
-        is_checked = is_check_step(step)
-        if is_checked:
+        is_checked, is_captured = is_check_step(step), is_capturing()
+        if is_captured:
+            self._monitors.close()
+        elif is_checked:
             self._monitors.pre_forward(step, inputs)
-        if not is_transformed():
+        if not is_transformed() and not is_captured:
             self._drift.pre_forward(step, inputs)
             if self.handshake.model_id is not None:
                 self._initialisation.pre_call(self.params)
@@ -199,7 +208,8 @@ class ModelState:
             for index in ready:
                 self.reduction.mark_ready(old.parameters[index])
         self._progress.has_gradients = self._had_backward = True
-        self._drift.mark(self.step, causes.FORWARD)
+        if not is_capturing():
+            self._drift.mark(self.step, causes.FORWARD)
         self.optimizers_in_backward.take_over(self.params.parameters)
         if self._sync.decide(is_inside_forward=self._phase_after_backward in _IN_FORWARD):
             self.phase = Phase.BACKWARD
@@ -215,14 +225,15 @@ class ModelState:
             root, digest = self.root(), NO_BUFFERS
             if root is not None and self.config.settings.broadcasts_buffers:
                 digest = self._buffers.digest(root, self.params.buffer_slots)
-            usage = self._usage_to_send()
+            usage, is_captured = self._usage_to_send(), is_capturing()
             progress.status = Status(
                 self.reduction.gradient_kinds(),
                 digest,
                 progress.calls,
                 usage,
                 len(progress.unused_forwards) + self._skipped_batches.batches_read(),
-                self._drift.digest_to_send(progress.step, root or nn.Module()),
+                None if is_captured else self._drift.digest_to_send(progress.step, root or nn.Module()),
+                is_captured,
             )
         return progress.status
 
@@ -245,9 +256,11 @@ class ModelState:
         buffers = self._buffers.on_all_ranks([status.buffers for status in statuses], channel)
         root, reached = self.root() or nn.Module(), self.reduction.ready.log
         view = Step(step, root, params, buffers, gradients, reached, len(active) == channel.size)
-        findings = self._monitors.check(view, channel) if is_check_step(step) else []
+        may_read = not any(status.is_captured for status in statuses)  # see [Note: CUDA graphs]
+        findings = self._monitors.check(view, channel) if may_read and is_check_step(step) else []
         self.reduction.average(gradients, channel, step)
-        findings += self._compare_ranks(view, statuses, channel)
+        if may_read:
+            findings += self._compare_ranks(view, statuses, channel)
         if buffers:
             what = f"{self.label()}, buffers" if debug.is_on else ""
             collectives.broadcast(list(buffers.values()), active[0], self.config.group, params.device, what)
@@ -284,7 +297,7 @@ class ModelState:
         self.phase = self._phase_after_backward
 
     def pre_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if (root := self.root()) is not None:
+        if (root := self.root()) is not None and not is_capturing():
             self._drift.pre_optimizer_step(self.step, root, optimizer)
 
     def post_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -293,7 +306,8 @@ class ModelState:
         root = self.root()
         if root is None or self.config.group.size() == 1:
             return
-        self._drift.post_optimizer_step(self.step, root, optimizer)
+        if not is_capturing():
+            self._drift.post_optimizer_step(self.step, root, optimizer)
         suspects: Collection[str]
         if not had_backward and self.params.has_new_parameters(root):
             self.refresh()  # new parameters have no hooks, so a pass that reached only those went unseen

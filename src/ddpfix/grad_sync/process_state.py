@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd.graph import Node
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -17,8 +18,9 @@ from torch.utils.hooks import RemovableHandle
 from ..comm import launcher
 from ..torch_private import reducer as private
 from ..utils.compiling import uncompiled
+from ..utils.devices import is_capturing
 from ..utils.trees import tensors_in
-from .backward import BackwardPass, run_in_backward
+from .backward import HOOK_LOCK, BackwardPass, run_in_backward
 from .first_uses import TensorWatcher
 from .group_state import GroupState
 from .join import ModelJoinHook
@@ -57,6 +59,7 @@ class ProcessState:
         self.unused_numbers = count()
         self._global_hooks: list[RemovableHandle | BackwardInterceptor] = []
         self._passes = 0  # that have reached a model
+        self._enclosing_nodes: list[Node] = []  # those that are running a nested pass
 
         # The backward pass that is running, or that raised.
         self._backward: BackwardPass | None = None
@@ -85,24 +88,28 @@ class ProcessState:
     @uncompiled
     def _on_output_gradient(self, model: ModelState, call: int, gradients: object) -> None:
         """3a. Backward has reached an output of the model."""
-        model.on_output_gradient(call)
-        if private.is_full_backward() and model.phase is not Phase.CLOSED:
-            self._on_gradient(model, is_logged=False)
-            model.usage.record_output_gradient()
+        with HOOK_LOCK:
+            model.on_output_gradient(call)
+            if private.is_full_backward() and model.phase is not Phase.CLOSED:
+                self._on_gradient(model, is_logged=False)
+                model.usage.record_output_gradient()
 
     @uncompiled
     def on_parameter_gradient(self, model: ModelState) -> None:
-        """3b. A parameter's gradient is ready, and it is the pass's first or may complete a bucket."""
+        """3b. A parameter's gradient is ready, and it is the pass's first or may complete a bucket.
+
+        Only this hook launches the buckets that are ready. See [Note: Threads of backward].
+        """
         self._on_gradient(model, is_logged=True)
+        # Across groups there is no common order, so there the buckets wait. See [Note: Order of collectives].
+        if model.phase is Phase.BACKWARD and (len(self._groups) == 1 or len(self._groups_in_use()) == 1):
+            self._groups[model.config.group].launch_ready_buckets(model.params.device)
 
     def _on_gradient(self, model: ModelState, *, is_logged: bool) -> None:
-        """4. Launch the buckets that are ready. `is_logged`: the model's newest logged gradient led here."""
+        """4. The pass has reached this model. `is_logged`: the model's newest logged gradient led here."""
         self._end_failed_pass(keep_newest_of=model if is_logged else None)
         if model not in self._reached:
             self._pre_backward(model, is_logged)
-        # Across groups there is no common order, so there the buckets wait. See [Note: Order of collectives].
-        if model.phase is Phase.BACKWARD and (len(self._groups) == 1 or len(self._groups_in_use()) == 1):
-            self._groups[model.config.group].launch_ready_buckets()
 
     def _pre_backward(self, model: ModelState, is_logged: bool) -> None:
         """5. Once in a pass for each model that it reaches. The first of them queues `_post_backward`."""
@@ -110,7 +117,7 @@ class ProcessState:
             model.close()
             return
         if self._backward is None:
-            self._backward = BackwardPass(self._post_backward)
+            self._backward = BackwardPass(self._post_backward, self._enclosing_nodes)
         self._reached.append(model)
         self._passes += 1
         if is_logged:
@@ -177,7 +184,7 @@ class ProcessState:
     @uncompiled
     def _on_other_backward(self, losses: object) -> None:
         """A pass has reached no model. If it stands for a batch with no targets, the other ranks wait."""
-        if private.is_in_backward() or not is_new_zero(losses):
+        if private.is_in_backward() or is_capturing() or not is_new_zero(losses):
             return
         groups = self._groups_in_use()
         models = [model for group in groups for model in group.models if model.has_unused_forward()]
@@ -206,7 +213,8 @@ class ProcessState:
         for hook in join_hooks:
             hook.pre_forward()
         # A rank that has joined answers only at the end of backward, so under `Join` the handshake waits.
-        if may_wait and not join_hooks and (model.handshake.unsynced or model.handshake.model_id is None):
+        is_due = model.handshake.unsynced or model.handshake.model_id is None
+        if is_due and may_wait and not join_hooks and not is_capturing():
             self.run_handshake(model)
 
     def run_handshake(self, model: ModelState) -> None:
@@ -278,7 +286,7 @@ class ProcessState:
             self._global_hooks = [
                 register_optimizer_step_pre_hook(self._pre_optimizer_step),
                 register_optimizer_step_post_hook(self._post_optimizer_step),
-                BackwardInterceptor(lambda: self._passes, self._on_other_backward),
+                BackwardInterceptor(lambda: self._passes, self._on_other_backward, self._enclosing_nodes),
             ]
 
     def claim(self, model: ModelState) -> None:

@@ -10,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from ..torch_private import reducer as private
 from ..utils.hooks import HookSet
+from .backward import HOOK_LOCK
 
 _NEVER = sys.maxsize
 
@@ -19,11 +20,12 @@ class ReadyTracker:
 
     The hooks run once for every parameter in every step, so they do little else. They call `on_ready` only
     for the first gradient of each pass, nested ones included, and when the log has the length that was given
-    to `notify_at`.
+    to `notify_at`. They hold `HOOK_LOCK` then: see [Note: Threads of backward].
     """
 
     def __init__(self, on_ready: Callable[[], None]) -> None:
         self.log: list[int] = []  # indices of parameters, in the order in which their gradients became ready
+        self.streams: set[private.StreamKey] = set()  # on which those gradients were written
         self._notify_at = _NEVER
         self._task = private.NO_BACKWARD
         self._task_starts: list[tuple[int, int]] = []  # (position in the log, id of the pass)
@@ -43,6 +45,8 @@ class ReadyTracker:
     def clear(self, *, keep_newest: bool = False) -> None:
         # In place, since the hooks hold the list.
         del self.log[: -1 if keep_newest else None]
+        if not keep_newest:
+            self.streams.clear()
         self._task_starts.clear()
         self._task, self._notify_at = private.NO_BACKWARD, _NEVER
 
@@ -64,13 +68,16 @@ class ReadyTracker:
         log, task_id = self.log, private.task_id_reader()
 
         def mark_ready(parameter: torch.Tensor) -> None:
-            log.append(index)
-            if task_id() != self._task:
-                self._task = task_id()
-                self._task_starts.append((len(log) - 1, self._task))
-                self._on_ready()
-            elif len(log) >= self._notify_at:
-                self._on_ready()
+            with HOOK_LOCK:
+                log.append(index)
+                if parameter.is_cuda:
+                    self.streams.add(private.current_stream_key(parameter.get_device()))
+                if task_id() != self._task:
+                    self._task = task_id()
+                    self._task_starts.append((len(log) - 1, self._task))
+                    self._on_ready()
+                elif len(log) >= self._notify_at:
+                    self._on_ready()
 
         return mark_ready
 

@@ -1,6 +1,7 @@
 """Averages one model's gradients: in buckets while backward runs, and whatever is left when it ends."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ from ..comm import collectives
 from ..comm.channel import END_OF_BACKWARD, Channel
 from ..reporting import debug
 from ..reporting.wording import listed
-from ..torch_private.reducer import CommHook, gradient_hook_count
+from ..torch_private.reducer import CommHook, StreamKey, current_stream_key, gradient_hook_count, stream_with
+from ..utils.devices import is_capturing
 from .buckets import Buckets, make_buckets
 from .keywords import SyncSettings
 from .param_table import ParamTable
@@ -53,6 +55,7 @@ class Reduction:
         self.is_stale = False  # the buckets cannot be used again, though some may be in flight
         self.can_overlap = True  # whether buckets may be launched while backward runs
         self._buckets: Buckets | None = None
+        self._captured: list[Buckets] = []
         self._routes: _Routes | None = None  # the last step's, which the next one usually shares
         self._recently_used: set[int] = set()  # since the last check step
         self._has_had_buckets = False
@@ -118,7 +121,8 @@ class Reduction:
             if missing := self._predictor.missing_from(contents, log, settled):
                 self.ready.notify_at(settled + missing)
                 return
-            buckets.launch_next()
+            with _ordered_with(self.ready.streams, self._parameters[0]):
+                buckets.launch_next()
             self._predictor.record_launch(contents)
         self.ready.notify_at(None)
 
@@ -164,6 +168,8 @@ class Reduction:
         sparse = [_take_coalesced(parameters[index]) for index in routes.sparse]
         if self._buckets is not None:
             self._buckets.finish(unwanted={*routes.unused, *routes.unbucketed, *routes.sparse})
+            if is_capturing():
+                self._captured.append(self._buckets)
         if unbucketed:
             self._average_unbucketed(routes.unbucketed, unbucketed)
         for index in routes.unused:
@@ -171,6 +177,11 @@ class Reduction:
         if sparse:
             self._average_sparse(routes.sparse, sparse, channel)
         self._revise_buckets(routes, channel, step)
+
+    def take_captured(self) -> list[Buckets]:
+        """The buckets that a CUDA graph has recorded. They have to outlive any change of the layout."""
+        captured, self._captured = self._captured, []
+        return captured
 
     def post_backward(self, *, keep_newest: bool) -> None:
         """After every pass, also one that raised. `keep_newest`: that gradient belongs to the next pass."""
@@ -258,6 +269,23 @@ class Reduction:
 
     def _listed(self, indices: Sequence[int]) -> str:
         return listed(self._names[index] for index in indices)
+
+
+@contextlib.contextmanager
+def _ordered_with(streams: Collection[StreamKey], parameter: torch.Tensor) -> Iterator[None]:
+    """For a bucket's copy. Autograd makes no stream wait for those of other gradients until backward ends.
+
+    They wait for the copy in turn, since a gradient that it frees may be allocated again on its own stream.
+    """
+    others = []
+    if streams and parameter.is_cuda:
+        own = current_stream_key(parameter.get_device())
+        others = [(stream_with(own), stream_with(key)) for key in streams if key != own]
+    for current, other in others:
+        current.wait_stream(other)
+    yield
+    for current, other in others:
+        other.wait_stream(current)
 
 
 def _fractions(order: Sequence[int]) -> dict[int, float]:

@@ -33,6 +33,7 @@ class Status(NamedTuple):
     usage: Usage | NoUsage
     batches: int  # since the last exchange: see `SkippedBatches`
     digest: tuple[int, int] | None  # on some steps: a step, and the digest of the model at that step
+    is_captured: bool  # a CUDA graph records this step
 
 
 def gradients_on_any_rank(statuses: Sequence[Status]) -> bytes:

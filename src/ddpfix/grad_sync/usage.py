@@ -14,6 +14,7 @@ from ..reporting import Location, calling_line
 from ..torch_private.modules import outside_transforms
 from ..torch_private.reducer import is_in_backward
 from ..utils.autograd import nodes_behind
+from ..utils.devices import is_capturing
 from ..utils.hooks import HookSet
 from ..utils.trees import tensors_in
 from .first_uses import FirstUses, TensorWatcher
@@ -195,7 +196,9 @@ class UsageTracker:
 
     def _take_baseline(self) -> None:
         """Record what DDP's constructor would have hooked. It refuses lazy layers, so wait for those."""
-        if self._accumulators is None and not self._params.lazy:
+        if is_capturing():  # an accumulator keeps the stream that made it, and the default one cannot capture
+            self._accumulators = None
+        elif self._accumulators is None and not self._params.lazy:
             self._accumulators = self._current_accumulators()
             self._trainable |= self._accumulators.keys()
 

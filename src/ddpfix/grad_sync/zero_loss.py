@@ -9,24 +9,38 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import Node
 
 from ..comm.collectives import is_plain
+from ..torch_private.reducer import running_node
 from ..utils.autograd import nodes_behind
+from ..utils.compiling import uncompiled
 from ..utils.trees import tensors_in
+from .backward import HOOK_LOCK
 
 
 class BackwardInterceptor:
     """Wraps `torch.autograd.backward`, which `Tensor.backward` calls, until `remove`."""
 
-    def __init__(self, passes_so_far: Callable[[], int], on_other_pass: Callable[[Any], None]) -> None:
-        """`on_other_pass` gets the losses of each call during which `passes_so_far` did not change."""
+    def __init__(
+        self, passes_so_far: Callable[[], int], on_other_pass: Callable[[Any], None], enclosing: list[Node]
+    ) -> None:
+        """`on_other_pass` gets the losses of each call during which `passes_so_far` did not change.
+
+        `enclosing` holds each node of a backward pass for as long as it runs a nested one.
+        """
         original = self._original = torch.autograd.backward
         self._is_on = True
 
         @functools.wraps(original)
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            before = passes_so_far()
-            original(tensors, *args, **kwargs)
+            before, node = passes_so_far(), _enter(enclosing)
+            try:
+                original(tensors, *args, **kwargs)
+            finally:
+                if node is not None:
+                    with HOOK_LOCK:
+                        enclosing.remove(node)
             if self._is_on and passes_so_far() == before:
                 on_other_pass(tensors)
 
@@ -36,6 +50,13 @@ class BackwardInterceptor:
         self._is_on = False
         if torch.autograd.backward is self._wrapper:  # somebody else may have wrapped ours
             torch.autograd.backward = self._original
+
+
+@uncompiled
+def _enter(enclosing: list[Node]) -> Node | None:
+    if (node := running_node()) is not None:
+        enclosing.append(node)
+    return node
 
 
 def is_new_zero(losses: object) -> bool:

@@ -6,7 +6,9 @@ import linecache
 import os
 import sys
 import sysconfig
+import threading
 import traceback
+from collections import deque
 from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
@@ -32,6 +34,7 @@ def _package_folder(name: str) -> str:
 
 
 _TORCH_AND_DDPFIX = (_package_folder("torch"), _package_folder("ddpfix"), "<frozen ", "<ddpfix ")
+_ENTERS_AUTOGRAD = "_engine_run_backward"  # both `backward` and `grad` go through this function of torch's
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALL_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
@@ -65,12 +68,41 @@ def stack(innermost: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def calling_line(innermost: FrameType | None = None) -> Location | None:
-    """The innermost line on this thread's stack that the user or a third party wrote."""
+    """The innermost line on this thread's stack that the user or a third party wrote.
+
+    On one of autograd's threads there may be none. Then it is the line that started the backward pass.
+    """
     for frame in stack(innermost):
         code = frame.f_code
         # Somebody's dispatch mode only passes the operation on.
         if not is_torch_or_stdlib(code.co_filename) and code.co_name != "__torch_function__":
             return Location(code.co_filename, frame.f_lineno)
+    caller = (
+        None if innermost or _is_started_by_python(threading.get_ident(), frame) else _caller_of_backward()
+    )
+    return caller and calling_line(caller[1])
+
+
+def script_thread() -> int:
+    """The id of this thread, or on one of autograd's threads, of the thread that waits for it."""
+    outermost = deque(stack(), maxlen=1)[0]
+    caller = None if _is_started_by_python(threading.get_ident(), outermost) else _caller_of_backward()
+    return caller[0] if caller else threading.get_ident()
+
+
+def _is_started_by_python(thread: int, outermost: FrameType) -> bool:
+    return thread == threading.main_thread().ident or outermost.f_globals.get("__name__") == "threading"
+
+
+def _caller_of_backward() -> tuple[int, FrameType] | None:
+    """The thread that has started a backward pass, and its frame that entered autograd's engine."""
+    innermost = sys._current_frames()
+    del innermost[threading.get_ident()]  # this frame and its locals would form a cycle
+    for thread, frame in innermost.items():
+        frames = list(stack(frame))
+        entries = [each for each in frames if each.f_code.co_name == _ENTERS_AUTOGRAD]
+        if entries and _is_started_by_python(thread, frames[-1]):
+            return thread, entries[-1]
     return None
 
 

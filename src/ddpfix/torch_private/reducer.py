@@ -51,6 +51,7 @@ OPTIONAL_NAMES = (
     "distributed.distributed_c10d._world.pg_group_ranks",
     "distributed.ProcessGroup._get_backend",
     "distributed.ProcessGroup._get_sequence_number_for_group",
+    "distributed.ProcessGroupGloo._Options._devices",
     "nn.parallel.DistributedDataParallel._active_ddp_module",
 )
 PRE_FORWARD = "_pre_forward"
@@ -110,6 +111,18 @@ def will_run(node: Node) -> bool:
     return _torch._C._will_engine_execute_node(node)
 
 
+StreamKey = tuple[int, int, int]  # its id, its GPU and its kind of device
+
+
+def current_stream_key(gpu: int) -> StreamKey:
+    """Unlike `torch.cuda.current_stream`, this is cheap enough to call for each gradient."""
+    return _torch._C._cuda_getCurrentStream(gpu)
+
+
+def stream_with(key: StreamKey) -> torch.cuda.Stream:
+    return _torch.cuda.Stream(stream_id=key[0], device_index=key[1], device_type=key[2])
+
+
 def gradient_hook_count(parameter: torch.Tensor) -> int:
     return len(parameter._post_accumulate_grad_hooks or ())
 
@@ -159,6 +172,18 @@ def copy_from_flat(tensors: Sequence[torch.Tensor], flat: torch.Tensor) -> None:
 
 def store_of(group: dist.ProcessGroup) -> "dist.Store":
     return _dist.distributed_c10d._get_process_group_store(group)
+
+
+def gloo_group(
+    store: "dist.Store", rank: int, size: int, timeout: timedelta, address: str
+) -> "dist.ProcessGroupGloo":
+    """One that listens on `address`. With "", gloo chooses."""
+    gloo = _dist.ProcessGroupGloo
+    if not address or not hasattr(gloo, "_Options"):
+        return gloo(store, rank, size, timeout)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], timeout
+    return gloo(store, rank, size, options)
 
 
 class _RankTable(dict[int, int]):

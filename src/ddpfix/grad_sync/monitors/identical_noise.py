@@ -9,6 +9,7 @@ import torch
 from ...comm.collectives import checksums, is_readable
 from ...reporting import Finding, Location, Rule, calling_line
 from ...torch_private.reducer import has_compiled
+from ...utils.devices import is_capturing
 from ...utils.interception import intercepting, original
 from ...utils.random_state import DeviceRandomState
 from ...utils.trees import tensors_in
@@ -87,7 +88,7 @@ class IdenticalNoise(Monitor[dict[Location, int]]):
             return noise
         is_per_sample = noise.numel() > 1 and len(noise) in self._batch_sizes
         is_stochastic_depth = name == "rand" and noise.ndim > 2 and noise.numel() == len(noise)
-        if is_per_sample and not is_stochastic_depth and len(self._draws) < _MAX_DRAWS:
+        if is_per_sample and not is_stochastic_depth and len(self._draws) < _MAX_DRAWS and not is_capturing():
             line, (checksum,) = calling_line(), checksums([noise])
             if line is not None and (noise != noise.flatten()[0]).any():
                 self._draws.setdefault(line, checksum)
