@@ -33,7 +33,7 @@ test-long: $(VENV)/.libraries
 	$(BIN)/pytest -m long
 
 test-gpu: $(VENV)/.dev
-	$(BIN)/pytest tests/gpu
+	$(BIN)/pytest tests/gpu --real-gpus
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

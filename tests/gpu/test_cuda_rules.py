@@ -1,4 +1,7 @@
-"""CUDA's rules about devices. They hold on real GPUs, so running this file on two checks the simulator."""
+"""CUDA's rules about devices. They hold on real GPUs, so running this file on those checks the simulator.
+
+A test that does not ask for `two_gpus` also runs on one GPU, where `SECOND` is the same as `FIRST`.
+"""
 
 import copy
 import io
@@ -13,10 +16,26 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.usefixtures("two_gpus")
+from ..conftest import gpus, machines_gpu_count
 
 CPU, FIRST, SECOND = "cpu", "cuda:0", "cuda:1"
 SAME_DEVICE = "Expected all tensors to be on the same device"
+
+
+def pytest_generate_tests(metafunc):
+    counts = [] if "two_gpus" in metafunc.fixturenames else [pytest.param(1, marks=pytest.mark.one_gpu)]
+    metafunc.parametrize("gpu_count", [*counts, 2], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def gpu_count(request, monkeypatch):
+    monkeypatch.setitem(globals(), "SECOND", f"cuda:{request.param - 1}")
+    with gpus(request.param):
+        yield request.param
+
+
+def last():
+    return torch.device(SECOND).index
 
 
 def ones(device, *shape, **kwargs):
@@ -52,13 +71,13 @@ def assigned(tensor, index, values):
 @table(
     "make, device",
     {
-        "bare index": (lambda: ones(1), SECOND),
-        "device from index": (lambda: ones(torch.device(1)), SECOND),
+        "bare index": (lambda: ones(last()), SECOND),
+        "device from index": (lambda: ones(torch.device(last())), SECOND),
         "current device": (lambda: ones("cuda"), FIRST),
         "device context": (made_under_device_context, SECOND),
-        "cuda": (lambda: ones(CPU).cuda(1), SECOND),
+        "cuda": (lambda: ones(CPU).cuda(last()), SECOND),
         "cpu": (lambda: ones(SECOND).cpu(), CPU),
-        "to index": (lambda: ones(FIRST).to(1), SECOND),
+        "to index": (lambda: ones(FIRST).to(last()), SECOND),
         "to tensor": (lambda: ones(CPU).to(ones(SECOND)), SECOND),
         "to dtype": (lambda: ones(SECOND).to(torch.half), SECOND),
         "to meta": (lambda: ones(SECOND).to("meta"), "meta"),
@@ -100,27 +119,23 @@ def assigned(tensor, index, values):
     },
 )
 def test_result_is_on(make, device):
-    assert where(make()) == device
+    assert where(make()) == device.replace("cuda:1", SECOND)
 
 
 @table(
     "operation, message",
     {
         "cpu operand": (lambda: ones(FIRST) + ones(CPU), "at least two devices, cuda:0 and cpu!"),
-        "other gpu": (lambda: ones(FIRST) + ones(SECOND), "at least two devices, cuda:0 and cuda:1!"),
-        "other gpu's scalar": (lambda: ones(FIRST) * scalar(SECOND), SAME_DEVICE),
         "gpu scalar with cpu": (lambda: ones(CPU) * scalar(FIRST), SAME_DEVICE),
         "cpu scalar written": (lambda: scalar(CPU).add_(scalar(FIRST)), SAME_DEVICE),
         "cpu scalar stacked": (lambda: torch.stack([scalar(FIRST), scalar(CPU)]), SAME_DEVICE),
         "out": (lambda: torch.add(ones(FIRST), 1, out=ones(CPU)), SAME_DEVICE),
-        "linear": (lambda: nn.Linear(2, 2).to(FIRST)(ones(SECOND)), f"{SAME_DEVICE}.*wrapper_CUDA_addmm"),
         "embedding": (lambda: nn.Embedding(2, 2).to(FIRST)(indices(CPU)), f"{SAME_DEVICE}.*index_select"),
         "labels": (lambda: F.cross_entropy(ones(FIRST), indices(CPU)), SAME_DEVICE),
         "convolution": (lambda: nn.Conv1d(2, 2, 1)(ones(FIRST)), r"Input type \(torch.cuda.FloatTensor\)"),
         "hidden state": (lambda: nn.GRU(2, 2).to(FIRST)(ones(FIRST), ones(CPU, 1, 2)), "Input and hidden"),
         "gpu indices": (lambda: ones(CPU)[indices(FIRST)], "indices should be either on cpu or on the same"),
         "indexed assignment": (lambda: assigned(ones(FIRST), indices(FIRST), ones(CPU)), SAME_DEVICE),
-        "foreach": (lambda: torch._foreach_add([ones(FIRST)], [ones(SECOND)]), SAME_DEVICE),
         "lengths": (
             lambda: pack_padded_sequence(ones(FIRST), indices(FIRST) + 1),
             "should be a 1D CPU int64",
@@ -128,7 +143,7 @@ def test_result_is_on(make, device):
         "gradient": (lambda: setattr(ones(FIRST), "grad", ones(CPU)), "assign a gradient"),
         "generator": (lambda: torch.rand(2, device=FIRST, generator=torch.Generator()), "type for generator"),
         "pinning": (lambda: ones(FIRST).pin_memory(), "only dense CPU tensors can be pinned"),
-        "absent gpu": (lambda: ones(torch.cuda.device_count()), "invalid device ordinal"),
+        "absent gpu": (lambda: ones(machines_gpu_count()), "invalid device ordinal"),
     },
 )
 def test_is_refused(operation, message):
@@ -136,24 +151,38 @@ def test_is_refused(operation, message):
         operation()
 
 
+@table(
+    "operation, message",
+    {
+        "operand": (lambda: ones(FIRST) + ones(SECOND), "at least two devices, cuda:0 and cuda:1!"),
+        "scalar": (lambda: ones(FIRST) * scalar(SECOND), SAME_DEVICE),
+        "linear": (lambda: nn.Linear(2, 2).to(FIRST)(ones(SECOND)), f"{SAME_DEVICE}.*wrapper_CUDA_addmm"),
+        "foreach": (lambda: torch._foreach_add([ones(FIRST)], [ones(SECOND)]), SAME_DEVICE),
+    },
+)
+def test_another_gpus_tensor_is_refused(operation, message, two_gpus):
+    with pytest.raises(RuntimeError, match=message):
+        operation()
+
+
 @pytest.mark.parametrize("convert", [torch.Tensor.numpy, np.asarray])
 def test_numpy_cannot_read_a_gpu(convert):
-    with pytest.raises(TypeError, match="can't convert cuda:1 device type tensor to numpy"):
+    with pytest.raises(TypeError, match=f"can't convert {SECOND} device type tensor to numpy"):
         convert(ones(SECOND))
 
 
 def test_a_tensor_describes_its_device():
     tensor = ones(SECOND, 1)
-    assert (tensor.is_cuda, tensor.is_cpu, tensor.get_device()) == (True, False, 1)
+    assert (tensor.is_cuda, tensor.is_cpu, tensor.get_device()) == (True, False, last())
     assert tensor.type() == "torch.cuda.FloatTensor"
     assert isinstance(tensor, torch.cuda.FloatTensor)
     assert not isinstance(tensor.cpu(), torch.cuda.FloatTensor)
-    assert repr(tensor) == "tensor([1.], device='cuda:1')"
+    assert repr(tensor) == f"tensor([1.], device='{SECOND}')"
 
 
 @pytest.mark.filterwarnings("ignore:The torch.cuda.*DtypeTensor constructors")
 def test_legacy_constructors_use_the_current_gpu():
-    with torch.cuda.device(1):
+    with torch.cuda.device(SECOND):
         from_data, from_sizes = torch.cuda.LongTensor([3, 4]), torch.cuda.FloatTensor(3, 4)
     assert (where(from_data), from_data.dtype, from_data.tolist()) == (SECOND, torch.long, [3, 4])
     assert (where(from_sizes), from_sizes.shape) == (SECOND, (3, 4))
@@ -176,14 +205,14 @@ def test_moving_a_module_keeps_its_parameters_and_takes_their_gradients():
     assert where(weight) == where(weight.grad) == SECOND
 
 
-def test_a_moved_parameter_gets_a_new_accumulator():
+def test_a_moved_parameter_gets_a_new_accumulator(two_gpus):
     weight = nn.Parameter(ones(FIRST))
     before = torch.autograd.graph.get_gradient_edge(weight).node
     weight.data = weight.data.to(SECOND)
     assert torch.autograd.graph.get_gradient_edge(weight).node is not before
 
 
-def test_the_current_device_belongs_to_a_thread():
+def test_the_current_device_belongs_to_a_thread(two_gpus):
     seen = []
     with torch.cuda.device(1):
         thread = threading.Thread(target=lambda: seen.append(where(ones("cuda"))))
@@ -195,13 +224,13 @@ def test_the_current_device_belongs_to_a_thread():
 
 
 def test_a_stream_makes_its_device_current():
-    stream, event = torch.cuda.Stream(1), torch.cuda.Event()
+    stream, event = torch.cuda.Stream(SECOND), torch.cuda.Event()
     with torch.cuda.stream(stream):
         assert torch.cuda.current_stream() == stream
         tensor = ones("cuda")
         event.record()
     event.synchronize()
-    tensor.record_stream(torch.cuda.current_stream(1))
+    tensor.record_stream(torch.cuda.current_stream(SECOND))
     assert (where(tensor), event.query()) == (SECOND, True)
     assert torch.cuda.current_stream() == torch.cuda.default_stream(0)
 
@@ -220,7 +249,7 @@ def test_a_file_remembers_the_device(map_location, device, as_zip):
     file = io.BytesIO()
     torch.save(indices(SECOND), file, _use_new_zipfile_serialization=as_zip)
     loaded = torch.load(io.BytesIO(file.getvalue()), map_location=map_location)
-    assert (where(loaded), loaded.tolist()) == (device, [1, 0])
+    assert (where(loaded), loaded.tolist()) == (device.replace("cuda:1", SECOND), [1, 0])
 
 
 def test_safetensors_loads_onto_a_gpu(tmp_path):
@@ -237,7 +266,7 @@ def test_packed_sequences_keep_their_lengths_on_the_cpu():
     assert [where(t) for t in (padded, hidden, packed.batch_sizes, lengths)] == [SECOND, SECOND, CPU, CPU]
 
 
-def test_each_device_has_its_own_random_state():
+def test_each_device_has_its_own_random_state(two_gpus):
     torch.manual_seed(1)
     on_cpu, on_first = torch.get_rng_state(), torch.cuda.get_rng_state(0)
     with torch.random.fork_rng(devices=[1]):
@@ -249,7 +278,7 @@ def test_each_device_has_its_own_random_state():
     assert torch.cuda.initial_seed() == 1
 
 
-def test_replicas_that_fork_the_cpus_random_state_leave_it_as_it_was():
+def test_replicas_that_fork_the_cpus_random_state_leave_it_as_it_was(two_gpus):
     class Noisy(nn.Module):
         def forward(self, x):
             for _ in range(20):
@@ -335,10 +364,12 @@ def test_hooks_get_gradients_on_their_gpu_which_is_current():
     accumulator.register_hook(lambda _, arriving: record("accumulator", arriving[0]))
     weight.register_post_accumulate_grad_hook(lambda leaf: record("accumulated", leaf.grad))
     hidden.to(FIRST).sum().backward()
-    assert seen == dict.fromkeys(["tensor", "node", "inner node", "accumulator", "accumulated"], (SECOND, 1))
+    assert seen == dict.fromkeys(
+        ["tensor", "node", "inner node", "accumulator", "accumulated"], (SECOND, last())
+    )
 
 
-def test_a_custom_backward_must_return_gradients_on_the_inputs_device():
+def test_a_custom_backward_must_return_gradients_on_the_inputs_device(two_gpus):
     class OneWayTrip(torch.autograd.Function):
         @staticmethod
         def forward(ctx, tensor):
@@ -367,14 +398,14 @@ def test_a_checkpoint_recomputes_on_its_gpu_with_the_same_dropout(use_reentrant)
     for run in (block, lambda x: checkpoint(block, x, use_reentrant=use_reentrant)):
         torch.manual_seed(0)
         x = ones(SECOND, 32, requires_grad=True)
-        with torch.cuda.device(1):
+        with torch.cuda.device(SECOND):
             output = run(x)
         output.sum().backward()
         gradients.append(x.grad)
     torch.testing.assert_close(*gradients)
 
 
-def test_the_first_replica_shares_the_originals_memory_and_the_second_does_not():
+def test_the_first_replica_shares_the_originals_memory_and_the_second_does_not(two_gpus):
     layer = nn.Linear(2, 2).to(FIRST)
     first, second = nn.parallel.replicate(layer, [0, 1])
     assert first.weight.data_ptr() == layer.weight.data_ptr() != second.weight.data_ptr()
@@ -382,7 +413,7 @@ def test_the_first_replica_shares_the_originals_memory_and_the_second_does_not()
 
 
 @pytest.mark.parametrize("batch_device", [CPU, FIRST, SECOND])
-def test_data_parallel_gives_the_gradients_of_one_gpu(batch_device):
+def test_data_parallel_gives_the_gradients_of_one_gpu(batch_device, two_gpus):
     model = nn.Sequential(nn.Linear(2, 8), nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True)).to(
         FIRST
     )
@@ -393,6 +424,6 @@ def test_data_parallel_gives_the_gradients_of_one_gpu(batch_device):
     torch.testing.assert_close(split, whole, atol=1e-4, rtol=1e-4)
 
 
-def test_histc_takes_integers(two_gpus):
-    counts = torch.histc(torch.tensor([0, 1, 1], device="cuda:1"), bins=2, min=0, max=1)
-    assert (counts.tolist(), counts.dtype, counts.device.index) == ([1, 2], torch.int64, 1)
+def test_histc_takes_integers():
+    counts = torch.histc(torch.tensor([0, 1, 1], device=SECOND), bins=2, min=0, max=1)
+    assert (counts.tolist(), counts.dtype, counts.device.index) == ([1, 2], torch.int64, last())

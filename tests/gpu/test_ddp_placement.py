@@ -1,5 +1,7 @@
 """Where the model, its inputs and its optimizer's state end up under DDP, and what the host waits for."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,10 +11,10 @@ from torch.utils.data import DataLoader
 
 import ddpfix
 
-from ..conftest import gpus
 from ..oracle import assert_same_weights, weights_of
 from ..ranks import launch, run_ranks, succeeded
 from ..training import batch, names, one_device, seeded, stack, train, warned
+from .waiting import without_waiting
 
 
 def device_of(model):
@@ -89,9 +91,51 @@ def test_everything_sent_to_the_first_gpu(way):
     assert len(warned(second, "batch-on-other-gpu")) == 1
 
 
+def test_a_rank_gives_back_what_it_allocated_on_the_first_gpu():
+    def run(rank, is_moved_first):
+        model, emptied, empty_cache = stack(), [], torch.cuda.empty_cache
+        torch.cuda.empty_cache = lambda: emptied.append(device_of(model)) or empty_cache()
+        if is_moved_first:
+            ddpfix.prepare(model.cuda())
+        else:
+            ddpfix.prepare(model).to("cuda:0")
+        fit(model, (batch(index, rank).cuda() for index in range(2)))
+        return emptied, torch.cuda.memory_reserved(0)
+
+    for is_moved_first in (True, False):
+        first, second = run_ranks(run, is_moved_first, on_gpus=True)
+        assert first[0] == []
+        assert second == (["cuda:1"], 0)
+
+
+def test_a_group_whose_backend_torch_chose():
+    def run(rank):
+        torch.cuda.set_device(rank)
+        dist.init_process_group()
+        rows = sorted(ddpfix.gather(torch.full((2000,), rank)).unique().tolist())  # too large for a message
+        return fit(ddpfix.prepare(seeded(stack, rank)), (batch(i, rank).cuda() for i in range(6))), rows
+
+    for weights, rows in run_ranks(run, on_gpus=True):
+        assert_same_weights(weights, one_device(seeded(stack), range(2)))
+        assert rows == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "remedy"), [("nccl", "cpu", '.to("cuda")'), ("cpu:gloo", "cuda", '("nccl")')]
+)
+def test_a_group_that_cannot_send_from_the_models_device(backend, device, remedy):
+    def run(rank):
+        torch.cuda.set_device(rank)
+        dist.init_process_group(backend)
+        ddpfix.prepare(stack().to(device))(batch(0, rank).to(device))
+
+    for outcome in launch(run, on_gpus=True):
+        assert "cannot send from there" in outcome.error
+        assert remedy in outcome.error
+
+
 def test_more_ranks_than_gpus():
-    with gpus(2):
-        env = {"LOCAL_WORLD_SIZE": str(torch.cuda.device_count() + 1)}
+    env = {"LOCAL_WORLD_SIZE": "3"}
     for outcome in launch(lambda rank: train(ddpfix.prepare(stack().cuda()), rank), on_gpus=True, env=env):
         assert "each rank needs one of its own" in outcome.error
 
@@ -116,32 +160,12 @@ def test_shard_sparse_gradients_and_join_on_gpus(group):
     assert sorted(first[1] + second[1]) == list(range(8))
 
 
-def test_after_the_first_steps_the_host_never_waits_for_a_gpu():
-    """The drift check reads a copy on the host, once the GPU has delivered it. That is no wait."""
-
+def test_once_every_layer_has_trained_nothing_is_read_from_a_gpu():
     def run(rank):
         model = ddpfix.prepare(nn.Sequential(stack(), nn.BatchNorm1d(8), stack()).cuda(), bucket_cap_mb=1e-6)
-        batches, waits = [batch(index, rank).cuda() for index in range(32)], []
-        for name in ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero"):
-            record_calls(torch.Tensor, name, waits, lambda tensor, *_: tensor.is_cuda)
-        for owner in (torch.cuda, torch.cuda.Event, torch.cuda.Stream):
-            record_calls(owner, "synchronize", waits, lambda *_: True)
-        steps_with_waits = []
-        for step, x in enumerate(batches, start=1):
-            waits.clear()
-            (model(x) if (step + rank) % 3 else model[0](x)).square().mean().backward()
-            steps_with_waits += [step] * bool(waits)
-        return steps_with_waits
+        for step, x in enumerate([batch(index, rank).cuda() for index in range(32)], start=1):
+            with without_waiting() if step > 3 else contextlib.nullcontext():
+                (model(x) if (step + rank) % 3 else model[0](x)).square().mean().backward()
+        return [each.grad for each in model.parameters()]
 
-    def record_calls(owner, name, calls, counts):
-        def recording(*args, **kwargs):
-            result = function(*args, **kwargs)
-            calls.extend([name] * counts(*args))
-            return result
-
-        function = getattr(owner, name)
-        setattr(owner, name, recording)
-
-    for steps_with_waits in run_ranks(run, on_gpus=True):
-        assert set(steps_with_waits) <= {1, 2, 3}
-        assert 1 in steps_with_waits
+    torch.testing.assert_close(*run_ranks(run, on_gpus=True), rtol=0, atol=0)
