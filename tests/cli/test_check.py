@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -35,6 +36,12 @@ MODELS = """
             return self.used(x + torch.ones(4, device=x.device))
 
 
+    class Pairwise(Probing):
+        def forward(self, x):
+            return super().forward(x) @ x.T
+
+
+    pairwise = lambda: (Pairwise(), torch.randn(4, 4))
     model = nn.ModuleDict({"red\\x1b[31m": Probing()})
     healthy = lambda: (nn.Linear(4, 4), torch.ones(2, 4))
     on_gpu = lambda: (nn.Linear(4, 4).cuda(), torch.ones(2, 4).cuda())
@@ -95,6 +102,77 @@ def test_json_is_alone_on_stdout_and_has_the_documented_shape(tmp_path, pytestco
     assert "from a subprocess" in done.stderr
     manual = (pytestconfig.rootpath / "docs/command.md").read_text()
     assert [key for key in [*report, *report["findings"][0]] if f"| `{key}` |" not in manual] == []
+
+
+def test_several_targets_are_checked_apart(command, tmp_path):
+    """Both scripts import a `net.py`, and only the second one's has a fault."""
+    write(tmp_path / "a/net.py", "import torch; model = torch.nn.Linear(1, 1)")
+    write(tmp_path / "b/net.py", MODELS)
+    for folder in "ab":
+        write(tmp_path / folder / "run.py", "from net import model; import atexit; atexit.register(print, 1)")
+    status, out, err = command(
+        "check", "a/run.py:model", "absent.py:model", "b/run.py:model", "--format=json"
+    )
+    reports = [json.loads(line) for line in out.splitlines()]
+    assert {each["target"]: [finding["name"] for finding in each["findings"]] for each in reports} == {
+        "a/run.py:model": [],
+        "b/run.py:model": ["dtype-probe"],
+    }
+    assert status == 2
+    assert "there is no file absent.py" in err
+    assert "could not check 1 of 3: absent.py:model" in err
+
+
+@pytest.mark.long
+def test_several_targets_fail_if_any_does(command, tmp_path):
+    status, out, _ = command("check", "train.py:Probing", "train.py:healthy")
+    assert status == 1
+    assert re.search(
+        r"==> train.py:Probing\n.*train.py:17.*==> train.py:healthy\n.*no findings", out, re.DOTALL
+    )
+    write(tmp_path / "dies.py", "import os; os._exit(0)")
+    status, _, err = command("check", "dies.py:model", "train.py:healthy")
+    assert status == 2
+    assert "checking dies.py:model ended with status 0" in err
+
+
+@pytest.mark.parametrize(
+    ("words", "expected", "names"),
+    [
+        ("Probing --fail-on warning", 0, ["dtype-probe"]),
+        ("Probing --ignore dtype-probe", 0, []),
+        ("Probing --ignore stray-tensor", 1, ["dtype-probe"]),
+        ("pairwise --fail-on warning", 1, ["dtype-probe", "runs-whole"]),
+        ("pairwise --fail-on warning --ignore runs-whole", 0, ["dtype-probe"]),
+        ("pairwise --ignore runs-whole --ignore dtype-probe", 0, []),
+    ],
+)
+def test_what_fails_the_check(command, words, expected, names):
+    status, out, _ = command("check", "--format=json", *f"train.py:{words}".split())
+    assert (status, [each["name"] for each in json.loads(out)["findings"]]) == (expected, names)
+
+
+def test_ignoring_an_unknown_finding_is_an_error(command):
+    assert_one_message(*command("check", "train.py:model", "--ignore", "dtype"), "Did you mean dtype-probe?")
+
+
+def test_annotations(command, tmp_path):
+    source = MODELS.replace("# \x1b[2J", "# 5%0A").replace('print("imported")', 'os.chdir("/")')
+    script = write(tmp_path / "nets/a,b\n::error::.py", source)
+    status, out, _ = command("check", f"{script}:pairwise", "--format=github", "--fail-on=warning")
+    probe, whole = out.splitlines()
+    assert status == 1
+    assert probe.startswith("::warning file=nets/a%2Cb%0A%3A%3Aerror%3A%3A.py,line=17,title=dtype-probe in ")
+    assert "# 5%250A%0A" in probe
+    assert whole.startswith("::error file=nets/")
+    assert command("check", "train.py:healthy", "--format=github")[:2] == (0, "")
+
+
+def test_annotation_in_an_installed_package_has_its_place_in_the_message(command, tmp_path):
+    write(tmp_path / "site-packages/nets.py", MODELS)
+    out = command("check", "site-packages/nets.py:Probing", "--format=github")[1]
+    assert out.startswith("::error title=dtype-probe")
+    assert "nets.py:17" in out
 
 
 @pytest.mark.parametrize("target", ["project.nets.small:Zoo.build", "project/nets/small.py:Zoo.build"])

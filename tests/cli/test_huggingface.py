@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from ddpfix.cli.huggingface import load_from_transformers
+
 from .running import assert_one_message, needs_simulator, write
 
 transformers = pytest.importorskip("transformers")
@@ -24,6 +26,12 @@ MODELS = {
 }
 MORE_MODELS = {
     "BertForMultipleChoice": TEXT,
+    "BertForPreTraining": TEXT,
+    "BertForQuestionAnswering": TEXT,
+    "BertForTokenClassification": TEXT,
+    "ElectraForPreTraining": TEXT,
+    "RobertaForSequenceClassification": {**TEXT, "num_labels": 1},
+    "SegformerForSemanticSegmentation": {"depths": [1] * 4, "decoder_hidden_size": 8, "image_size": 64},
     "BartForSequenceClassification": {**SEQUENCES, "vocab_size": 40},
     "GPT2ForSequenceClassification": {"vocab_size": 40, "n_embd": 16, "n_layer": 1, "n_head": 2},
     "LlamaForCausalLM": TEXT,
@@ -48,6 +56,14 @@ def test_makes_an_example_that_fits(command, tmp_path, name):
     assert status == bool(report["findings"])
     assert report["model"] == name
     assert report["ddp_evidence"]  # which only a backward pass gives
+
+
+@pytest.mark.parametrize("name", [name for name in {**MODELS, **MORE_MODELS} if "For" in name])
+def test_a_head_gets_labels(tmp_path, name):
+    config = getattr(transformers, name).config_class(**{**MODELS, **MORE_MODELS}[name], architectures=[name])
+    config.save_pretrained(tmp_path)
+    model, batch = load_from_transformers(str(tmp_path))
+    assert model(**batch).loss.isfinite()
 
 
 def test_folders_that_cannot_be_checked(command, tmp_path):

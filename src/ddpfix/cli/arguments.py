@@ -18,8 +18,9 @@ examples:
   ddpfix check train.py:build_model
   ddpfix check package.models:Net --format json
   ddpfix check --hf google-bert/bert-base-uncased
+  ddpfix check nets.py:Encoder nets.py:Decoder --fail-on warning --format github
 
-exit status: 0 with no findings, 1 with findings, 2 when it could not check
+exit status: 0 with no findings that fail, 1 with some, 2 when it could not check a target
 """
 _SIMULATE_EXAMPLES = """\
 examples:
@@ -54,14 +55,39 @@ def parser() -> argparse.ArgumentParser:
     check = command("check", "report a model's multi-GPU faults", _CHECK_EXAMPLES)
     subject = check.add_mutually_exclusive_group(required=True)
     subject.add_argument(
-        "target",
-        nargs="?",
+        "targets",
+        nargs="*",
+        default=[],
         metavar="TARGET",
         help="FILE.py:NAME or MODULE:NAME, where NAME is a model, a class, or a function that returns "
         "the model or (model, example)",
     )
-    subject.add_argument("--hf", metavar="NAME_OR_FOLDER", help="a transformers model, with a made-up batch")
-    check.add_argument("--format", choices=("text", "json"), default="text", help="default: text")
+    subject.add_argument(
+        "--hf",
+        nargs="+",
+        action="extend",
+        metavar="NAME_OR_FOLDER",
+        help="transformers models, with a made-up batch",
+    )
+    check.add_argument(
+        "--format",
+        choices=("text", "json", "github"),
+        default="text",
+        help="default: text. github: workflow annotations",
+    )
+    check.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave this finding out. Repeat it for more.",
+    )
+    check.add_argument(
+        "--fail-on",
+        choices=("finding", "warning"),
+        default="finding",
+        help="what gives exit status 1: any finding (the default), or only one that prepare cannot patch",
+    )
 
     simulate = command("simulate", "run an unmodified script on simulated GPUs", _SIMULATE_EXAMPLES)
     simulate.add_argument("--gpus", type=_gpu_count, default=2, metavar="N", help="default: 2")

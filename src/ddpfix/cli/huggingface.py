@@ -11,6 +11,8 @@ from .terminal import CommandError
 
 _BATCH, _TOKENS, _CHOICES = 4, 10, 3
 _SAMPLES_OF_AUDIO = 16000
+_CLASSIFIERS = tuple(f"For{kind}Classification" for kind in ("Sequence", "Image", "Audio", "Video"))
+_LANGUAGE_MODELS = ("ForMaskedLM", "ForCausalLM", "LMHeadModel", "ForPreTraining")
 
 
 def load_from_transformers(name: str) -> tuple[nn.Module, dict[str, torch.Tensor]]:
@@ -75,7 +77,40 @@ def _batch_for(model: Any) -> dict[str, torch.Tensor]:
         batch["decoder_input_ids"] = _text(config)
     if type(model).__name__.endswith("ForMultipleChoice"):
         batch = {name: tensor[:, None].repeat(1, _CHOICES, 1) for name, tensor in batch.items()}
-    return batch
+    return batch | _labels(model, batch)
+
+
+def _labels(model: Any, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The keywords that make forward compute its loss. A head that is not known here gets none."""
+    config, name = model.config, type(model).__name__
+    accepted = inspect.signature(model.forward).parameters
+    ids = batch.get("decoder_input_ids", batch.get("input_ids"))
+    if "start_positions" in accepted and ids is not None:
+        return {side: torch.randint(ids.size(1), (_BATCH,)) for side in ("start_positions", "end_positions")}
+    if "labels" not in accepted:
+        return {}
+    if name.endswith("ForMultipleChoice"):
+        return {"labels": torch.randint(_CHOICES, (_BATCH,))}
+    if name.endswith("ForNextSentencePrediction"):
+        return {"labels": torch.randint(2, (_BATCH,))}
+    if name.endswith("ForTokenClassification") and ids is not None:
+        return {"labels": torch.randint(config.num_labels, ids.shape)}
+    if name.endswith("ForSemanticSegmentation") and config.num_labels > 1:
+        return {"labels": torch.randint(config.num_labels, batch["pixel_values"][:, 0].shape)}
+    if name.endswith("ForCTC"):
+        return {"labels": torch.randint(1, config.vocab_size, (_BATCH, _CHOICES))}
+    if name.endswith(_CLASSIFIERS):
+        if config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification"):
+            return {"labels": torch.rand(_BATCH, config.num_labels)}
+        return {"labels": torch.randint(config.num_labels, (_BATCH,))}
+    if ids is None or not (name.endswith(_LANGUAGE_MODELS) or model.can_generate()):
+        return {}
+    pairs = (key for key in ("next_sentence_label", "sentence_order_label") if key in accepted)
+    is_discriminator = model.get_output_embeddings() is None and name.endswith("ForPreTraining")
+    return {
+        "labels": ids % 2 if is_discriminator else ids.clone(),
+        **{key: torch.randint(2, (_BATCH,)) for key in pairs},
+    }
 
 
 def _text(config: Any) -> torch.Tensor:

@@ -22,28 +22,29 @@ def treatment(rule: Rule) -> str:
     return "patched" if rule.patched else "warning"
 
 
-def _answer(text: str) -> str:
+def rule_named(text: str, *, else_what: str = "") -> Rule:
     by_name = {rule.name: rule for rule in RULES}
     name = "-".join(text.lower().replace("_", " ").split())
     if name in by_name:
-        return _explanation(by_name[name])
-    if errors := [error for error in KNOWN_ERRORS if error.matches(text)]:
-        parts = [
-            f"{styled(error.message, BOLD)}\n  {_wrapped(f'With ddpfix: {error.outcome}', 2)}"
-            for error in errors
-        ]
-        if causes := explaining(text):
-            parts.append("The cause:" if len(causes) == 1 else "The possible causes, the likeliest first:")
-        return "\n\n".join([*parts, *map(_explanation, causes)])
+        return by_name[name]
     nearest = difflib.get_close_matches(name, by_name, n=1) or [
         key for key in by_name if name and name in key
     ]
     hint = f"Did you mean {nearest[0]}? " if nearest else ""
     quoted = text if len(text) <= _WIDEST else f"{text[:_WIDEST]}..."
-    raise CommandError(
-        f"there is no finding named {quoted!r}, and no known error with that text. "
-        f"{hint}`ddpfix rules` lists the findings."
-    )
+    raise CommandError(f"there is no finding named {quoted!r}{else_what}. {hint}`ddpfix rules` lists them.")
+
+
+def _answer(text: str) -> str:
+    errors = [error for error in KNOWN_ERRORS if error.matches(text)]
+    if not errors:
+        return _explanation(rule_named(text, else_what=", and no known error with that text"))
+    parts = [
+        f"{styled(each.message, BOLD)}\n  {_wrapped(f'With ddpfix: {each.outcome}', 2)}" for each in errors
+    ]
+    if causes := explaining(text):
+        parts.append("The cause:" if len(causes) == 1 else "The possible causes, the likeliest first:")
+    return "\n\n".join([*parts, *map(_explanation, causes)])
 
 
 def _wrapped(text: str, indent: int) -> str:
