@@ -58,6 +58,7 @@ sweep: $(VENV)/.dev
 	$(BIN)/python -m sweeps.libraries
 	$(BIN)/python -m sweeps.vision_and_graphs
 	$(BIN)/python -m sweeps.checkpoints
+	$(BIN)/python -m sweeps.findings
 
 matrix: $(VENV)/.torch
 	$(BIN)/pip install --quiet tox

@@ -50,7 +50,7 @@ def main(title: str, subjects: Sequence[Subject]) -> int:
     if options.list:
         print("\n".join(f"{each.name}  ({each.kind})" for each in chosen))
         return 0
-    _warm_up()
+    warm_up()
     columns = options.columns
     titles = [each.title for each in columns]
     known = {} if options.fresh else results.load(options.results)
@@ -74,7 +74,7 @@ def _matches(subject: Subject, pattern: str) -> bool:
     return subject.kind == pattern or fnmatch.fnmatchcase(subject.name, pattern)
 
 
-def _warm_up() -> None:
+def warm_up() -> None:
     """Whatever is imported on first use is imported once, before the forks."""
     warnings.simplefilter("ignore")  # the reports hold ours
     logging.disable(logging.ERROR)

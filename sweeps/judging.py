@@ -41,10 +41,11 @@ def judge(subject: Subject, columns: Sequence[Column]) -> Result:
 
 
 class Jury:
-    def __init__(self, subject: Subject) -> None:
-        model, loss = built(Recipe(subject))
+    def __init__(self, subject: Subject, *, freezes_batch_norm: bool = False) -> None:
+        recipe = Recipe(subject, freezes_batch_norm=freezes_batch_norm)
+        model, loss = built(recipe)
         self._start, self._has_batch_norm = weights_of(model), bool(batch_norms(model))
-        self.recipe = Recipe(subject, learning_rate(model, loss))
+        self.recipe = replace(recipe, rate=learning_rate(model, loss))
         self._references = {ranks: train(self.recipe, "cpu", range(ranks)) for ranks in (1, 2)}
         alone, averaged = (each.weights[-1] for each in self._references.values())
         if not all(np.isfinite(value).all() for each in (alone, averaged) for value in each.values()):
