@@ -187,6 +187,14 @@ def test_average_is_not_loaded_in_place_of_a_pickled_model(name, wrap, tmp_path)
 
 
 @needs_safe_pickles
+def test_average_is_not_loaded_in_place_of_a_model_inside_another_object(tmp_path):
+    torch.save(
+        {"run": argparse.Namespace(epoch=3, net=Net()), "ema": Net().state_dict()}, tmp_path / "last.pt"
+    )
+    assert_refused(Net(), tmp_path / "last.pt", "'run'.* pickled model.*ema")
+
+
+@needs_safe_pickles
 @pytest.mark.parametrize(
     ("name", "pickled"),
     [("state_dict", "model"), ("model_weights", "model"), ("generator", "ema"), ("ema", "criterion")],

@@ -132,6 +132,13 @@ def test_backbone_that_stays_random_is_named(lacking, wrap, saved):
     assert caught[0].filename == __file__
 
 
+def test_backbone_after_the_only_part_that_loads_is_named(saved):
+    path = saved(nn.ModuleDict({"old": layers(2), "fc": nn.Linear(8, 100)}).state_dict())
+    model = nn.ModuleDict({"fc": nn.Linear(8, 100), "trunk": nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 8))})
+    with pytest.warns(UserWarning, match="backbone.*trunk.0.weight"):
+        ddpfix.load_checkpoint(model, path, strict=False)
+
+
 def test_renamed_head_stays_new_without_a_warning(saved):
     path, model = saved(layers(2).state_dict()), layers(2, head="new_head")
     assert_refused(model, path, "strict=False")

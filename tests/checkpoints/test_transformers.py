@@ -112,6 +112,17 @@ def test_backbone_in_the_users_own_class(name, tmp_path):
     assert_refused(model, tmp_path, "encoder, twin", strict=False)
 
 
+@pytest.mark.parametrize("other", ["BertForMaskedLM", "convolutions"])
+def test_one_of_two_networks_loads_and_the_other_is_named(other, tmp_path):
+    """BERT has some of the keys that ViT has on disk."""
+    source = saved_in(tmp_path, "ViTModel")
+    first = build(other) if other in SETTINGS else nn.Sequential(nn.Conv1d(2, 2, 1), nn.Conv1d(2, 2, 1))
+    model = nn.ModuleDict({"first": first, "image": build("ViTModel"), "out": nn.Linear(2, 2)})
+    with pytest.warns(UserWarning, match="backbone.*: first"):
+        ddpfix.load_checkpoint(model, tmp_path, strict=False)
+    assert_holds(model["image"], source.state_dict())
+
+
 def test_base_model_that_is_compiled(tmp_path):
     source, model = saved_in(tmp_path, "ViTForImageClassification"), build("ViTForImageClassification")
     base = model.vit

@@ -7,18 +7,30 @@ from itertools import takewhile
 import torch
 from torch import nn
 
-from .matching import ModelEntries, unwrapped
+from .matching import AVERAGED, ModelEntries, unwrapped
 
 _ONE_LAYER = 2  # a weight and a bias
 
 
-def in_backbone(missing: list[str], filled: Collection[str], entries: ModelEntries) -> list[str]:
+def in_backbone(
+    missing: list[str], filled: Collection[str], unused: list[str], entries: ModelEntries
+) -> list[str]:
     """Those of the missing keys that a new head does not explain. In doubt, a key counts as backbone."""
     if len(missing) > _ONE_LAYER and _size(missing, entries) >= _size(filled, entries):
         return missing
     if bases := base_models(entries):
         # Only classifiers use the pooler, so a language model's file rightly lacks it.
         found = {key for key in missing if key.startswith(bases) and "pooler" not in key.split(".")}
+        # A second network beside the base model, such as an image encoder, comes before the head.
+        models = tuple(
+            f"{path}." if path else "" for path, each in entries.modules.items() if _declares_base(each)
+        )
+        earlier = {key for key in missing if not key.startswith(models)} - _last_children(
+            missing, filled, entries
+        )
+        found |= earlier if len(earlier) > _ONE_LAYER else set()
+    elif len(missing) > _ONE_LAYER and sum(not AVERAGED.search(name) for name in unused) > len(filled):
+        return missing  # what the file filled was its lesser part, so that may be the head
     else:
         found = set(missing) - _last_children(missing, filled, entries)
     return [key for key in missing if key in found or isinstance(entries.owner(key), nn.Embedding)]
@@ -36,6 +48,10 @@ def base_models(entries: ModelEntries) -> tuple[str, ...]:
             elif _is_headless(type(module)):
                 prefixes.append(own)
     return tuple(prefixes)
+
+
+def _declares_base(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "base_model_prefix", None), str)
 
 
 def _is_headless(kind: type) -> bool:

@@ -49,6 +49,8 @@ def convert(entries: ModelEntries, weights: Mapping[str, Any], file: File) -> Co
         return as_saved
     converted = as_saved
     try:
+        if len(models) > 1:  # a key that fits two of them goes to the one that has most of the file
+            models.sort(key=lambda each: -len(_convert_for(each[1], each[0], as_saved, file).origins))
         for path, model in models:
             converted = _convert_for(model, path, converted, file)
     except (AttributeError, ImportError, TypeError) as error:  # the conversion is not a public interface

@@ -78,12 +78,13 @@ def plan(entries: ModelEntries, weights: Mapping[str, Any], file: File, *, stric
         )
     filled = _with_tied(sources, entries, weights, file)
     missing = [key for key in needed if key not in filled]
-    backbone = in_backbone(missing, filled, entries) if missing else []
+    used = set(matched.values())
+    unused = [name for name in weights if name not in used]
+    backbone = in_backbone(missing, filled, unused, entries) if missing else []
     if missing and strict:
-        used = set(matched.values())
         raise file.error(
             f"it is missing {len(missing)} of the model's keys: {listed(missing)}.",
-            f"Its keys that the model lacks: {listed([name for name in weights if name not in used])}.",
+            f"Its keys that the model lacks: {listed(unused)}.",
             f"{len(backbone)} of the missing keys seem to be in the backbone. Check the model's class and "
             "configuration."
             if backbone

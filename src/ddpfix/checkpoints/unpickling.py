@@ -74,7 +74,7 @@ def holds_stand_in(value: object) -> bool:
 
 
 def pickled_module_weights(value: object) -> dict[str, Any]:
-    """The tensors of the module that `value` stands in for, by name. Any other value has none."""
+    """The tensors of the pickled module that `value` is or holds, by name. Any other value has none."""
     weights: dict[str, Any] = {}
     pending, seen = [("", value)], set()
     for prefix, module in pending:
@@ -84,6 +84,8 @@ def pickled_module_weights(value: object) -> dict[str, Any]:
             if isinstance(state, tuple):  # torch.compile's wrapper has its module as an argument
                 pending += [(prefix, argument) for argument in state]
             tensors, children = pickled_module_parts(state)
+            if isinstance(state, dict) and not tensors and not children:  # an object that holds the module
+                pending += [(prefix, attribute) for attribute in state.values()]
             weights |= {f"{prefix}{name}": tensor for name, tensor in tensors.items()}
             pending += [(f"{prefix}{name}.", child) for name, child in children.items()]
     return weights
