@@ -76,7 +76,8 @@ class OwnLoss(nn.Module):
         self.table, self.loss = nn.Embedding(VOCABULARY, 2), loss
 
     def forward(self, input_ids, labels, **kwargs):
-        return {"loss": self.loss(self, self.table(input_ids), labels, kwargs.get("num_items_in_batch"))}
+        logits = self.table(input_ids)
+        return {"loss": self.loss(self, logits, labels, kwargs.get("num_items_in_batch")), "logits": logits}
 
 
 def per_token(logits, labels, reduction="none"):

@@ -78,7 +78,7 @@ class FrameworkAdapter:
             context.reporter.advise(UNKNOWN_TRAINER.finding(problem=problem, action=action))
             return
         adapter = self._trainers.get(trainer)
-        if adapter is None or not adapter.is_active(trainer):
+        if adapter is None or not (adapter.is_active(trainer) and adapter.is_in_place()):
             adapter = self._trainers[trainer] = (
                 OneProcessTrainer(trainer, context.reporter)
                 if is_split

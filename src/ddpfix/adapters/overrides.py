@@ -33,9 +33,14 @@ class MethodOverride:
             return functools.partial, (self._previous,)
         return functools.partial, (getattr(type(owner), self._name), owner)
 
+    def is_in_place(self) -> bool:
+        """False once the script has assigned a function of its own."""
+        owner = self._owner()
+        return owner is not None and vars(owner).get(self._name) is self
+
     def remove(self) -> None:
         owner = self._owner()
-        if owner is not None and vars(owner).get(self._name) is self:
+        if self.is_in_place():
             del vars(owner)[self._name]
             if self._previous is not None:
                 vars(owner)[self._name] = self._previous

@@ -25,7 +25,7 @@ class _SentTerm(NamedTuple):
     kind: TermKind
     value: float
     weight: float
-    is_repeated: bool  # the rank's batch holds only repeated samples
+    own: float  # the part of the rank's batch that is not repeats
 
 
 class _PlainLoss(NamedTuple):
@@ -38,8 +38,9 @@ class _PlainLoss(NamedTuple):
 class RankLoss:
     """What one Trainer's losses have shown so far. All ranks call `of_whole_batch` together."""
 
-    def __init__(self, advise: Callable[[Finding], None], is_compiled: bool) -> None:
-        self._advise, self._is_compiled = advise, is_compiled
+    def __init__(self, advise: Callable[[Finding], None], is_compiled: bool, may_change: bool) -> None:
+        """`may_change` says that the script has a hand in the loss, and so may add a term at any step."""
+        self._advise, self._is_compiled, self._may_change = advise, is_compiled, may_change
         self.gathers_rows: bool | None = None  # whether the script all-gathers a row for each sample
         self._plain: _PlainLoss | None = None  # once this is known, steps are not traced
 
@@ -62,7 +63,8 @@ class RankLoss:
 
     def _learn(self, trace: LossTrace, terms: Sequence[LossTerm], labelled: torch.Tensor | None) -> None:
         """Tracing takes time on each operation and cannot see into compiled code, so it ends where it can."""
-        if trace.uses_count and len(terms) == 1 and terms[0].kind is TermKind.TOTAL:
+        is_share = trace.uses_count and len(terms) == 1 and terms[0].kind is TermKind.TOTAL
+        if is_share and (self._is_compiled or not self._may_change):
             self._plain = _PlainLoss(uses_count=True)
         elif self._is_compiled:
             weights = {float(each.weight) for each in terms if each.kind is TermKind.MEAN}
@@ -83,12 +85,20 @@ class RankLoss:
         whole = trace.whole_term(loss, peers.size)
         if self._plain is None and loss.requires_grad:
             self._learn(trace, terms, labelled)
+        own = 1 - batch.repeats / batch.samples
         sent = [
-            _SentTerm(each.kind, float(each.value.detach()), float(each.weight), bool(batch.repeats))
+            _SentTerm(each.kind, float(each.value.detach()), float(each.weight), own)
             for each in (whole, *terms)
         ]
         by_rank = peers.all_gather(sent, "the terms of Trainer's loss")
-        if len({tuple(each.kind for each in sent) for sent in by_rank}) > 1:  # the ranks took other branches
+        if _have_other_terms(by_rank):
+            if loss.requires_grad and _have_other_terms([sent for sent in by_rank if sent[0].own]):
+                problem = "The ranks' losses have different terms, so the script took a branch by its data."
+                action = "each rank's loss is weighted as a whole, by its number of samples."
+                fix = (
+                    "Compute every term on every rank, as in (errors * mask).sum() / mask.sum().clamp(min=1)."
+                )
+                self._advise(RANK_LOSS.finding(problem=problem, action=action, fix=fix))
             return self._combined(whole, [sent[0] for sent in by_rank], peers, trace)
         columns = list(zip(*by_rank, strict=True))[1:]
         return formula(
@@ -128,11 +138,15 @@ class _WholeBatchTerm(torch.autograd.Function):
         return None if ctx.scale is None else gradient * ctx.scale, None, None
 
 
+def _have_other_terms(by_rank: Sequence[Sequence[_SentTerm]]) -> bool:
+    return len({tuple(each.kind for each in sent) for sent in by_rank}) > 1
+
+
 def _factors(by_rank: Sequence[_SentTerm]) -> list[float]:
     """What each rank's value is multiplied by, in the sum that gives the whole batch's."""
     if by_rank[0].kind is TermKind.TOTAL:
-        return [float(not each.is_repeated) for each in by_rank]
-    weights = [0 if each.is_repeated else each.weight for each in by_rank]
+        return [each.own for each in by_rank]
+    weights = [each.weight * each.own for each in by_rank]
     # A count of labels covers all the batches of an optimizer step, and has no repeats in it.
     is_share = by_rank[0].kind is TermKind.LOCAL_SHARE
     total = sum(each.weight for each in by_rank) if is_share else sum(weights)

@@ -14,12 +14,13 @@ import torch
 from torch import nn
 
 from ..engines.placement import splitting_for_framework
-from ..epochs.record import BatchSize, current_batch
-from ..integrations.transformers import COUNT, RANK_LOSS
+from ..epochs.record import current_batch
+from ..integrations.transformers import COUNT, RANK_LOSS, is_in_evaluation_loop
 from ..reporting import Reporter
+from ..stack import CallStack
 from ..torch_private.modules import COMPILED_CALL, is_compiled_wrapper
 from ..wrapping import inside_wrappers
-from .last_batch import PaddedBatch, own_samples, rows_of, without_repeats
+from .last_batch import RankBatch, padded_size, without_repeats
 from .loss_trace import LossTrace
 from .overrides import MethodOverride, overridden
 from .rank_loss import RankLoss
@@ -51,6 +52,9 @@ class TrainerAdapter:
 
     def is_active(self, trainer: Any) -> bool:
         return bool(self._overrides) and inside_wrappers(trainer.model)[0] is self._model()
+
+    def is_in_place(self) -> bool:
+        return all(each.is_in_place() for each in self._overrides)
 
     def _if_active(self, around: Method) -> Method:
         def call(trainer: Any, original: Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,20 +108,29 @@ class RankTrainer(TrainerAdapter):
 
     def __init__(self, trainer: Any, reporter: Reporter, skip: Collection[str]) -> None:
         self._advise = (lambda finding: None) if RANK_LOSS.name in skip else reporter.advise
-        self._loss = RankLoss(self._advise, _is_compiled(trainer))
-        self._has_own_loss = any(
-            getattr(inspect.unwrap(getattr(trainer, name)), "__module__", None) != "transformers.trainer"
-            for name in ("training_step", "compute_loss")
+        self._has_own_steps = not all(
+            _is_from(inspect.unwrap(getattr(trainer, name)), "transformers.")
+            for name in ("training_step", "prediction_step", "compute_loss")
         )
-        self._padded: PaddedBatch | None = None  # from when it is fetched until its step
-        self._batch: BatchSize | None = None  # of the running step, unless `compute_loss` is running
-        self._labelled: torch.Tensor | None = None  # how many labels it has
+        may_change = (
+            self._has_own_steps
+            or trainer.compute_loss_func is not None
+            or not all(
+                _is_from(type(each), "torch.", "transformers.", "peft.") for each in trainer.model.modules()
+            )
+        )
+        self._loss = RankLoss(self._advise, _is_compiled(trainer), may_change)
+        self._last: tuple[Any, RankBatch] | None = None  # a batch with repeats, from its fetch to its step
+        self._batch: RankBatch | None = None  # of the running step, unless `compute_loss` is running
+        self._losses = 0  # how many the steps have had from `compute_loss`
         overrides: dict[str, Method] = {
             "get_batch_samples": self._get_batch_samples,
-            "training_step": self._step,
-            "prediction_step": self._step,
+            "training_step": self._training_step,
+            "prediction_step": self._prediction_step,
             "compute_loss": self._compute_loss,
         }
+        if hasattr(trainer, "_get_num_items_in_batch"):
+            overrides["_get_num_items_in_batch"] = self._count_labels
         super().__init__(trainer, overrides)
         reporter.note("Each rank's loss is weighted so that Trainer gets the gradients of the whole batch.")
 
@@ -125,51 +138,88 @@ class RankTrainer(TrainerAdapter):
         self, trainer: Any, original: Method, /, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any
     ) -> Any:
         """Trainer counts the labels of a step's batches here, so it must not see the repeats."""
-        self._padded = None
+        self._last = None
 
         def batches() -> Iterator[Any]:
             for batch in epoch_iterator:
-                if (own := own_samples(trainer, batch)) is None:
+                size = padded_size(trainer.accelerator, trainer.callback_handler.train_dataloader, batch)
+                if size is None:
+                    yield batch
+                elif (own := without_repeats(batch, size, self._may_cut())) is None:
+                    problem = (
+                        "Accelerate fills an epoch's last batch with repeated samples, and ddpfix cannot cut "
+                        "them off."
+                    )
+                    fix = "Pass dataloader_drop_last=True to TrainingArguments."
+                    self._advise(RANK_LOSS.finding(problem=problem, action="they count twice.", fix=fix))
                     yield batch
                 else:
-                    self._padded = without_repeats(batch, own)
-                    yield self._padded.trimmed
+                    self._last = batch, own
+                    yield own.counted
 
         samples, count = original(batches(), *args, **kwargs)
-        if self._padded is not None:  # the subclass's own code may not cope with an empty batch
-            samples = [self._padded.whole if each is self._padded.trimmed else each for each in samples]
+        if self._last is not None:  # the subclass's own code may not cope with an empty batch
+            fetched, own = self._last
+            samples = [fetched if each is own.counted else each for each in samples]
         return samples, count
 
-    def _step(
+    def _may_cut(self) -> bool:
+        """A collective of the script's own would hang if the ranks' batches had different sizes."""
+        gathers_rows = self._loss.gathers_rows
+        return not self._has_own_steps if gathers_rows is None else not gathers_rows
+
+    def _training_step(
         self, trainer: Any, original: Method, /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        size = BatchSize(rows_of(inputs))
-        if self._padded is not None and inputs is self._padded.whole:
-            inputs, size = self._last_batch(self._padded)
-            self._padded = None
-        labels = inputs.get("labels") if isinstance(inputs, Mapping) else None
-        self._labelled = labels.ne(-100).sum() if isinstance(labels, torch.Tensor) else None
-        with self._running(size):
+        batch, losses = RankBatch.whole(inputs), self._losses
+        if self._last is not None and inputs is self._last[0]:
+            batch, self._last = self._last[1], None
+        with self._running(batch):
+            loss = original(model, batch.inputs, *args, **kwargs)
+        if self._losses == losses:
+            problem = "This Trainer's training_step does not take its loss from self.compute_loss."
+            action = "the ranks' losses are averaged, whatever their numbers of samples and labels."
+            fix = "Compute the loss in compute_loss, and call that from training_step."
+            self._advise(RANK_LOSS.finding(problem=problem, action=action, fix=fix))
+        return loss
+
+    def _prediction_step(
+        self, trainer: Any, original: Method, /, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Trainer gathers the predictions, repeats included. So the loss without them takes a second call."""
+        if not is_in_evaluation_loop(CallStack()):  # the other ranks may not be calling
             return original(model, inputs, *args, **kwargs)
 
-    def _last_batch(self, padded: PaddedBatch) -> tuple[Any, BatchSize]:
-        rows = rows_of(padded.whole)
-        if not padded.own:  # it runs all the same, with no weight
-            return padded.whole, BatchSize(rows, rows)
-        # A collective of the script's own would hang if the ranks' batches had different sizes.
-        gathers_rows = self._loss.gathers_rows
-        may_trim = not self._has_own_loss if gathers_rows is None else not gathers_rows
-        if may_trim and padded.trimmed is not padded.whole:
-            return padded.trimmed, BatchSize(padded.own)
-        problem = (
-            "Accelerate fills an epoch's last batch with repeated samples, and ddpfix cannot cut them off."
-        )
-        fix = "Pass dataloader_drop_last=True to TrainingArguments."
-        self._advise(RANK_LOSS.finding(problem=problem, action="they count twice.", fix=fix))
-        return padded.whole, BatchSize(rows)
+        def step(batch: RankBatch) -> Any:
+            with self._running(batch):
+                return original(model, batch.inputs, *args, **kwargs)
+
+        whole = RankBatch.whole(inputs)
+        size = padded_size(trainer.accelerator, trainer.callback_handler.eval_dataloader, inputs)
+        if size is None:
+            return step(whole)
+        if self._has_own_steps:  # which may gather rows, and whose side effects must not happen twice
+            return step(without_repeats(inputs, size, may_cut=False) or whole)
+        own = without_repeats(inputs, size, self._may_cut()) or whole
+        if args[0] if args else kwargs.get("prediction_loss_only"):
+            return step(own)
+        losses = self._losses
+        loss, *predictions = step(whole)
+        if self._losses > losses:  # with `generate`, the loss comes from elsewhere
+            loss = step(own)[0]
+        return loss, *predictions
+
+    def _count_labels(
+        self, trainer: Any, original: Method, /, batch_samples: list[Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """Evaluation counts them inside its step."""
+        batch = self._batch
+        if batch is not None and batch.size.repeats and len(batch_samples) == 1:
+            batch_samples = [batch.counted]
+        return original(batch_samples, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _running(self, batch: BatchSize | None) -> Iterator[None]:
+    def _running(self, batch: RankBatch | None) -> Iterator[None]:
         before, self._batch = self._batch, batch
         try:
             yield
@@ -177,15 +227,19 @@ class RankTrainer(TrainerAdapter):
             self._batch = before
 
     def _compute_loss(self, trainer: Any, original: Method, /, *args: Any, **kwargs: Any) -> Any:
-        # Outside a step, the other ranks may not be calling.
-        batch, count = self._batch, kwargs.get(COUNT)
-        if batch is None or not (count is None or isinstance(count, torch.Tensor)):
+        batch, count = self._batch, args[3] if len(args) > 3 else kwargs.get(COUNT)
+        if batch is None:  # outside a step, the other ranks may not be calling
             return original(*args, **kwargs)
-        trace, labelled = LossTrace(batch, count, trainer.args.average_tokens_across_devices), self._labelled
+        self._losses += 1
+        if not (count is None or isinstance(count, torch.Tensor)):
+            return original(*args, **kwargs)
+        labels = batch.inputs.get("labels") if isinstance(batch.inputs, Mapping) else None
+        labelled = labels.ne(-100).sum() if isinstance(labels, torch.Tensor) else None
+        trace = LossTrace(batch.size, count, trainer.args.average_tokens_across_devices)
         with (
             self._running(None),
             overridden(trainer.args, average_tokens_across_devices=False),  # or it multiplies by the ranks
-            current_batch(trainer, batch) as epoch,
+            current_batch(trainer, batch.size) as epoch,
             self._loss.tracing(trace, labelled),
         ):
             result = original(*args, **kwargs)
@@ -193,6 +247,10 @@ class RankTrainer(TrainerAdapter):
         if isinstance(result, tuple):
             return self._loss.of_whole_batch(result[0], trace, labelled), *result[1:]
         return self._loss.of_whole_batch(result, trace, labelled)
+
+
+def _is_from(code: object, *packages: str) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(packages)
 
 
 def _is_compiled(trainer: Any) -> bool:

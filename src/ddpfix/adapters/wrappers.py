@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..engines.external_ddp import change_own_class
+from ..stack import CallStack
 from ..torch_private.modules import children_of
 from ..wrapping import inside_wrappers
 
@@ -34,6 +35,17 @@ def release(wrapper: nn.Module) -> None:
     change_own_class(wrapper, lambda kind: kind.__bases__[0] if _MARK in vars(kind) else kind)
 
 
+def _is_models_attribute(wrapper: nn.Module, name: str) -> bool:
+    """Or `model.steps += 1` would read the model's value, and write one that the model never sees."""
+    if name.startswith("_") or name in vars(wrapper) or hasattr(type(wrapper), name):
+        return False
+    model = inside_wrappers(wrapper)[0] if "module" in children_of(wrapper) else None
+    if model is None or name == "module" or hasattr(type(model), name) or not hasattr(model, name):
+        return False
+    # The wrapper's constructor sets its own `device` and `dim`, which a model may have too.
+    return not next(iter(CallStack())).module.startswith("torch.nn.parallel.")
+
+
 @cache
 def _showing_class(plain: Any) -> type:
     def get_attribute(self: nn.Module, name: str) -> Any:
@@ -43,6 +55,12 @@ def _showing_class(plain: Any) -> type:
             if name.startswith("__") or name == "_modules" or "module" not in children_of(self):
                 raise
         return getattr(inside_wrappers(self)[0], name)
+
+    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
+        if _is_models_attribute(self, name):
+            setattr(inside_wrappers(self)[0], name, value)
+        else:
+            plain.__setattr__(self, name, value)
 
     def forward(self: nn.DataParallel, /, *args: Any, **kwargs: Any) -> Any:
         if (replacement := _FORWARDS.get(self)) is None:
@@ -56,6 +74,7 @@ def _showing_class(plain: Any) -> type:
     namespace = {
         _MARK: True,
         "__getattr__": get_attribute,
+        "__setattr__": set_attribute,
         "__reduce_ex__": reduce_as_plain,
         "__module__": plain.__module__,
         "__qualname__": plain.__qualname__,

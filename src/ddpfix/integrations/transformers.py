@@ -47,7 +47,7 @@ _TRAINER = "transformers.trainer"
 _PARAMETERS = {
     "get_batch_samples": ["self", "epoch_iterator"],
     "training_step": ["self", "model", "inputs", COUNT],
-    "prediction_step": ["self", "model", "inputs"],
+    "prediction_step": ["self", "model", "inputs", "prediction_loss_only"],
     "compute_loss": ["self", "model", "inputs", "return_outputs", COUNT],
 }
 _READ_THE_VALUE = frozenset({"item", "tolist", "numpy", "__array__", "__float__", "__index__", "__int__"})
@@ -84,6 +84,11 @@ def calling_trainer(caller: CallStack) -> Any:
 
 def is_in_stock_compute_loss(caller: CallStack) -> bool:
     return any(frame.code.co_name == "compute_loss" for frame in caller.in_modules(_TRAINER))
+
+
+def is_in_evaluation_loop(caller: CallStack) -> bool:
+    """That loop gathers after each step, so all ranks are in it."""
+    return any(frame.code.co_name == "evaluation_loop" for frame in caller.in_modules(_TRAINER))
 
 
 def moved_internal(trainer: Any) -> str | None:
