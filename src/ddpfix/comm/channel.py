@@ -61,6 +61,9 @@ class Channel:
         self._gloo = self._connect(store)
         self.is_on_host = self._gloo is not None  # if not, messages are collectives on `group` itself
 
+    def messages_so_far(self) -> int:
+        return self._sequence_number
+
     def close(self) -> None:
         """Let go of the group and its store, and end the threads and connections. Not a collective."""
         self._failure = "ddpfix: the process group has been destroyed."

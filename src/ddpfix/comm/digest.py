@@ -8,21 +8,27 @@ from ..torch_private.reducer import flattened
 from .collectives import bit_sum, chunks
 
 _CHUNK_BYTES = 1 << 19  # small tensors are copied together, which costs less than a sum for each
+_ORDERED_BYTES = 1 << 15
 _MODULUS = 1 << 32
 
 
 def grouped(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """For `Digest`. The result can be kept for as long as the tensors keep their dtype and device."""
-    return list(chunks(list(tensors), _CHUNK_BYTES))
+    """For `Digest`. Those of a group have rows of one shape, so they can be joined as they are."""
+    by_row: dict[torch.Size | None, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        by_row.setdefault(tensor.shape[1:] if tensor.ndim else None, []).append(tensor)
+    return [group for alike in by_row.values() for group in chunks(alike, _CHUNK_BYTES)]
 
 
 class Digest:
     """Of the values that the tensors have when it is made. Equal bits give equal digests on all ranks."""
 
-    def __init__(self, groups: Sequence[list[torch.Tensor]]) -> None:
+    def __init__(self, groups: Sequence[list[torch.Tensor]], ordered: Sequence[torch.Tensor] = ()) -> None:
+        """`ordered`: further tensors, for which the order of the values counts too. They cost more."""
         self._event: torch.cuda.Event | None = None
         with torch.no_grad():
-            sums = [bit_sum(flattened(group)) for group in groups]
+            sums = [each for group in groups for each in _sums_of(group)]
+            sums += [ordered_sum(flattened(group)) for group in chunks(ordered, _ORDERED_BYTES)]
             self._sums = [each for each in sums if not each.is_cuda]
             if on_gpu := [each for each in sums if each.is_cuda]:
                 device = on_gpu[0].device
@@ -39,6 +45,23 @@ class Digest:
         if self._event is not None and not self._event.query():
             self._event.synchronize()
         return sum(map(int, self._sums)) % _MODULUS
+
+
+def _sums_of(group: list[torch.Tensor]) -> list[torch.Tensor]:
+    if len(group) == 1:
+        return [bit_sum(group[0])]
+    try:
+        return [bit_sum(torch.cat(group) if group[0].ndim else torch.stack(group))]
+    except RuntimeError:  # the script has resized or moved one since they were grouped
+        return [bit_sum(each) for each in group]
+
+
+def ordered_sum(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `bit_sum` alone, it tells apart two permutations, or two masks with as many ones."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    head = flat.as_strided(flat.shape, (1,)).view(torch.uint8)[:_ORDERED_BYTES]
+    weights = torch.arange(len(head), dtype=torch.int32, device=head.device).square()
+    return bit_sum(flat) + (weights * head).sum(dtype=torch.int32)
 
 
 def difference(after: int, before: int) -> int:

@@ -1,10 +1,10 @@
 """Moving a call's tensors to a GPU copies the containers that hold them, and forward may write to those."""
 
-from collections.abc import MutableMapping, MutableSequence
+from collections.abc import Mapping, MutableMapping, MutableSequence
 from typing import Any
 
 from ..utils.compiling import uncompiled
-from ..utils.trees import Attribute, parts_of
+from ..utils.trees import parts_of
 
 
 class MovedArguments:
@@ -37,13 +37,13 @@ class MovedArguments:
                 parts = [written[key] if key in written else original[key] for key in after]
                 original.clear()
                 original.extend(parts)
-                continue
-            table = original if isinstance(original, MutableMapping) else getattr(original, "__dict__", {})
-            for key in removed:
-                table.pop(_name(key), None)
-            for key, part in written.items():
-                table[_name(key)] = part
-
-
-def _name(key: Any) -> Any:
-    return key.name if isinstance(key, Attribute) else key
+            elif isinstance(original, MutableMapping):
+                for key in removed:
+                    original.pop(key, None)
+                for key, part in written.items():
+                    original[key] = part
+            elif not isinstance(original, Mapping):  # a record, whose own __setattr__ has run on the copy
+                for key in removed:
+                    object.__delattr__(original, key.name)
+                for key, part in written.items():
+                    object.__setattr__(original, key.name, part)

@@ -2,11 +2,12 @@
 
 import gc
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from ..comm.collectives import checksums, is_readable
-from ..reporting import Finding, Rule, calling_line
+from ..reporting import Finding, Location, Rule, calling_line
 from ..utils.instances import instances_of
 
 COPIED_BEFORE_BROADCAST = Rule(
@@ -20,32 +21,44 @@ COPIED_BEFORE_BROADCAST = Rule(
 )
 
 
-def find_early_copy(weights: Mapping[str, torch.Tensor], before: Sequence[int]) -> Finding | None:
-    """After a broadcast. `before` has the checksums that the weights had."""
-    after = checksums(list(weights.values()))
-    changed = {
-        name: old for name, old, new in zip(weights, before, after, strict=True) if old not in (new, 0)
-    }
-    if not changed:
-        return None
-    name = max(changed, key=lambda name: weights[name].numel())
-    if not _has_copy(weights[name], changed[name]):
-        return None
-    gc.collect()
-    if not _has_copy(weights[name], changed[name]):
-        return None
-    problem = f"A copy of {name} was made before the first rank's weights came. {COPIED_BEFORE_BROADCAST.why}"
-    return COPIED_BEFORE_BROADCAST.finding(
-        "", calling_line(), problem=problem, action="the copy was left as it is."
-    )
+class OverwrittenWeight(NamedTuple):
+    """The largest weight that a broadcast has changed, as it was before."""
 
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+    checksum: int
+    occurrences: int  # among the model's weights
+    line: Location | None
 
-def _has_copy(weight: torch.Tensor, checksum: int) -> bool:
-    plain = (
-        each
-        for each in instances_of(torch.Tensor)
-        if not torch.nn.parameter.is_lazy(each) and is_readable(each)
-    )
-    return checksum in checksums(
-        [each for each in plain if (each.shape, each.dtype) == (weight.shape, weight.dtype)]
-    )
+    @classmethod
+    def find(cls, weights: Mapping[str, torch.Tensor], before: Sequence[int]) -> "OverwrittenWeight | None":
+        """After a broadcast. `before` has the checksums that the weights had."""
+        triples = zip(weights, before, checksums(list(weights.values())), strict=True)
+        changed = {name: old for name, old, new in triples if old not in (new, 0)}
+        if not changed:
+            return None
+        name = max(changed, key=lambda name: weights[name].numel())
+        weight, checksum = weights[name], changed[name]
+        return cls(name, weight.shape, weight.dtype, checksum, before.count(checksum), calling_line())
+
+    def find_copy(self) -> Finding | None:
+        """At the end of the first step. By then the script may have prepared the copy, or loaded into it."""
+        if not self._has_copy():
+            return None
+        gc.collect()
+        if not self._has_copy():
+            return None
+        rule = COPIED_BEFORE_BROADCAST
+        problem = f"A copy of {self.name} was made before the first rank's weights came. {rule.why}"
+        return rule.finding("", self.line, problem=problem, action="the copy was left as it is.")
+
+    def _has_copy(self) -> bool:
+        """Layers are often cloned from one that stays alive. A copy of the model has every clone."""
+        alike = [
+            each
+            for each in instances_of(torch.Tensor)
+            if not torch.nn.parameter.is_lazy(each) and is_readable(each)
+            if (each.shape, each.dtype) == (self.shape, self.dtype)
+        ]
+        return checksums(alike).count(self.checksum) >= self.occurrences

@@ -29,6 +29,7 @@ import torch.distributed as dist
 
 from ..comm.channel import END_OF_BACKWARD, START_OF_TRAINING, Channel
 from ..reporting import Finding, debug
+from ..torch_private.reducer import collectives_so_far
 from ..utils.devices import is_capturing
 from . import handshake
 from .buckets import Buckets
@@ -122,6 +123,10 @@ class GroupState:
         if self._channel is None:
             self._channel = Channel(self.group, device, where)
         return self._channel
+
+    def collectives_so_far(self) -> int:
+        """Host messages included. It is equal on ranks that are at the same point of a script."""
+        return collectives_so_far(self.group) + (self._channel.messages_so_far() if self._channel else 0)
 
     def disable_overlap(self) -> None:
         """For collectives in backward that may belong to no model here. All ranks have to call it alike."""

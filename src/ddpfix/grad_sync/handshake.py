@@ -13,7 +13,7 @@ from ..comm.channel import Channel
 from ..reporting import Finding
 from ..reporting.wording import listed
 from . import buffers
-from .early_copies import COPIED_BEFORE_BROADCAST, find_early_copy
+from .early_copies import COPIED_BEFORE_BROADCAST, OverwrittenWeight
 from .param_table import ParamTable, TensorSpec, first_difference
 from .phase import Phase
 from .rules import LATE_BROADCAST
@@ -29,6 +29,7 @@ class Handshake:
         self.model_id: int | None = None  # the same on all ranks of the group, from the first handshake on
         self.is_pending = True  # this rank has parameters that the others have not compared yet
         self.unsynced = set(params.names)  # the weights that are not known to be equal on all ranks
+        self.overwritten: OverwrittenWeight | None = None  # by the first broadcast
 
     def parameters_changed(self, old: ParamTable, new: ParamTable) -> None:
         """A parameter that was only cast or moved keeps its values, so it needs no broadcast."""
@@ -120,17 +121,18 @@ def sync_module_states(model: "ModelState", specs: list[ModelSpec], channel: Cha
     watched = {name: each for name, each in pairs if may_change and collectives.is_plain(each)}
     before = collectives.checksums(list(watched.values()))
     collectives.broadcast(tensors, 0, model.config.group, device, f"{model.label()}, new weights")
-    findings = list(filter(None, [find_early_copy(watched, before)]))
+    if may_change:
+        model.handshake.overwritten = OverwrittenWeight.find(watched, before)
     used = [
         name
         for name in sorted(unsynced)
         if len({spec.checksums[name] for spec in specs if name in spec.checksums}) > 1
     ]
     if not used:
-        return findings
+        return []
     problem = f"{listed(used)} differed between ranks during a forward. {LATE_BROADCAST.why}"
     action = f"every rank now has the weights of rank {channel.ranks[0]}."
-    return [*findings, LATE_BROADCAST.finding(problem=problem, action=action, parameters=used)]
+    return [LATE_BROADCAST.finding(problem=problem, action=action, parameters=used)]
 
 
 def _spec_of(model: "ModelState", is_needed: bool) -> ModelSpec:

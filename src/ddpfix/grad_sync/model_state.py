@@ -113,7 +113,9 @@ class ModelState:
         self._evidence = Evidence()
         self._monitors = MonitorSet(config.skip)
         self._drift = DriftDetector(config.skip, process.owners)
-        self._updates = UpdatesWithoutExchange(process.unused_numbers)
+        self._updates = UpdatesWithoutExchange(
+            process.unused_numbers, lambda: process.group_state(config.group).collectives_so_far()
+        )
         self._skipped_batches = SkippedBatches()
         self._claim_parameters(root)
 
@@ -161,7 +163,7 @@ class ModelState:
             self._initialisation.pre_call(self.params)
         may_learn = torch.is_grad_enabled() or getattr(self.root(), "training", False)
         if may_learn and self.config.may_sync() and UNEXCHANGED_UPDATE.name not in self.config.skip:
-            finding = self._updates.pre_call(self.step, self.params, self.config.group)
+            finding = self._updates.pre_call(self.params, self.config.group)
             if finding is not None and not self._progress.has_gradients:
                 self.config.reporter.advise(finding)
 
@@ -174,6 +176,7 @@ class ModelState:
             self._monitors.close()
         elif is_checked:
             self._monitors.pre_forward(step, inputs)
+        self._skipped_batches.pre_forward()
         if not is_transformed() and not is_captured:
             self._drift.pre_forward(step, inputs)
             if self.handshake.model_id is not None:
@@ -184,6 +187,7 @@ class ModelState:
         """Returns the number of the call, for `on_output_gradient`."""
         progress = self._progress
         self._drift.post_forward()
+        self._skipped_batches.post_forward()
         self.usage.post_forward(output, is_check_step(progress.step))
         if has_graph:
             self._sync.record_forward()
@@ -210,6 +214,7 @@ class ModelState:
         self._progress.has_gradients = self._had_backward = True
         if not is_capturing():
             self._drift.mark(self.step, causes.FORWARD)
+        self._skipped_batches.pre_backward()
         self.optimizers_in_backward.take_over(self.params.parameters)
         if self._sync.decide(is_inside_forward=self._phase_after_backward in _IN_FORWARD):
             self.phase = Phase.BACKWARD
@@ -231,7 +236,7 @@ class ModelState:
                 digest,
                 progress.calls,
                 usage,
-                len(progress.unused_forwards) + self._skipped_batches.batches_read(),
+                self._skipped_batches.counts(len(progress.unused_forwards)),
                 None if is_captured else self._drift.digest_to_send(progress.step, root or nn.Module()),
                 is_captured,
             )
@@ -259,6 +264,7 @@ class ModelState:
         may_read = not any(status.is_captured for status in statuses)  # see [Note: CUDA graphs]
         findings = self._monitors.check(view, channel) if may_read and is_check_step(step) else []
         self.reduction.average(gradients, channel, step)
+        self.optimizers_in_backward.take_over(params.parameters)  # this rank's pass may not have come here
         if may_read:
             findings += self._compare_ranks(view, statuses, channel)
         if buffers:
@@ -280,6 +286,8 @@ class ModelState:
             is_wanted = self.config.settings.broadcasts_weights and INITIALISED_IN_FORWARD.name not in skip
             findings += self._initialisation.synchronize(step, channel, is_wanted)
         findings += self._drift.check(step, [status.digest for status in statuses], channel)
+        if step.number == 1 and self.handshake.overwritten is not None:
+            findings += filter(None, [self.handshake.overwritten.find_copy()])
         if step.has_all_ranks and SKIPPED_BATCHES.name not in skip:
             counts = [status.batches for status in statuses]
             findings += filter(None, [self._skipped_batches.check(step.number, counts, channel.ranks)])
@@ -288,6 +296,8 @@ class ModelState:
     def post_backward(self, *, keep_newest: bool = False) -> None:
         """After every pass that reached this model, also one that raised. See `Reduction.post_backward`."""
         self._progress.status = None
+        if self.phase is Phase.BACKWARD_NO_SYNC and not is_capturing():
+            self._initialisation.post_pass_without_exchange(self.params)
         self.reduction.post_backward(keep_newest=keep_newest)
         self.usage.reset()
         if self._phase_after_backward in _IN_FORWARD:

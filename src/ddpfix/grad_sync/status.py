@@ -31,7 +31,7 @@ class Status(NamedTuple):
     buffers: BufferDigest
     calls: int  # since the last exchange, validation included
     usage: Usage | NoUsage
-    batches: int  # since the last exchange: see `SkippedBatches`
+    batches: tuple[int, ...]  # see `BatchCounts`
     digest: tuple[int, int] | None  # on some steps: a step, and the digest of the model at that step
     is_captured: bool  # a CUDA graph records this step
 

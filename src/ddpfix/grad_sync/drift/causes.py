@@ -1,7 +1,8 @@
 """Where in a step the weights parted, from what each rank recorded."""
 
+import math
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -40,6 +41,15 @@ BETWEEN_STEPS = DriftCause(
 )
 
 
+def parted_once(last_equal: int) -> DriftCause:
+    """Where a watched step showed no cause."""
+    return DriftCause(
+        f"They parted once, after step {last_equal}: forward and backward write no weights, and the "
+        "optimizers' step counts and learning rates agree.",
+        "Load checkpoints, edit weights and reset optimizers on all ranks alike.",
+    )
+
+
 class OptimizerStep(NamedTuple):
     """One call of `step`. It is recorded on every step, so it holds only what the host knows."""
 
@@ -63,6 +73,7 @@ class RankHistory(NamedTuple):
 
     optimizer_steps: list[OptimizerStep]
     changes: dict[tuple[int, DriftCause | str], _Change]  # by step and part of the step, in order
+    after_last_step: int | None  # the digest, if an optimizer has stepped since the last exchange
 
 
 class History:
@@ -83,11 +94,12 @@ class History:
         if not self._marks or self._marks[-1][:2] != (step, part):
             self._marks.append((step, part, Digest(weights), gradients))
 
-    def forget_marks(self) -> None:
-        self._marks.clear()
+    def forget_marks(self, before: float = math.inf) -> None:
+        while self._marks and self._marks[0][0] < before:
+            self._marks.popleft()
 
-    def record(self, since: int) -> RankHistory:
-        """It waits for the GPU."""
+    def record(self, since: int, now: int) -> RankHistory:
+        """Both are steps. It waits for the GPU."""
         changes: dict[tuple[int, DriftCause | str], _Change] = {}
         for (_, _, before, _), (step, part, after, gradients) in pairwise(self._marks):
             earlier = changes.get(
@@ -96,9 +108,14 @@ class History:
             amount = earlier.amount + difference(after.value(), before.value())
             changes[step, part] = earlier._replace(amount=amount)
         # A step that reads the loss spans several backward passes, so it may have begun earlier.
-        return RankHistory(
-            [each for each in self.optimizer_steps if each.step > since or each.reads_loss], changes
-        )
+        steps = [each for each in self.optimizer_steps if each.step > since or each.reads_loss]
+        stepped = [digest for step, part, digest, _ in self._marks if step == now and isinstance(part, str)]
+        return RankHistory(steps, changes, stepped[-1].value() if stepped else None)
+
+
+def agreed_after_last_step(histories: Iterable[RankHistory]) -> bool:
+    digests = {each.after_last_step for each in histories}
+    return len(digests) == 1 and None not in digests
 
 
 def find_cause(by_rank: Mapping[int, RankHistory]) -> DriftCause | None:

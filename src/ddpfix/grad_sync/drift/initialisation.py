@@ -22,6 +22,7 @@ class Initialisation:
 
     def __init__(self) -> None:
         self._at_first_call: dict[str, int] | None = None  # checksums
+        self._at_first_gradient: dict[str, int] | None = None  # if that came under `no_sync`
         self._compared: set[str] = set()
         self._last_gradients: tuple[list[str], bytes] = [], b""
 
@@ -29,6 +30,14 @@ class Initialisation:
         """Once the ranks have agreed on the model. What the script wrote before is no initialisation."""
         if self._at_first_call is None:
             self._at_first_call = _checksums(dict(zip(params.names, params.parameters, strict=True)))
+
+    def post_pass_without_exchange(self, params: ParamTable) -> None:
+        """Nor is what it writes after the first gradient, as SAM does: it will undo that on each rank."""
+        if self._at_first_gradient is None and not self._compared:
+            pairs = zip(params.names, params.parameters, strict=True)
+            self._at_first_gradient = _checksums(
+                {name: each for name, each in pairs if each.grad is not None}
+            )
 
     def synchronize(self, step: Step, channel: Channel, is_wanted: bool) -> list[Finding]:
         """All ranks call it. It is a collective on the first step, and when a new layer has been used.
@@ -51,8 +60,8 @@ class Initialisation:
             for name, each in pairs
             if is_wanted and name in new and (name in has_gradient or not each.requires_grad)
         }
-        before = self._at_first_call or {}
-        own = {name: (before.get(name), now) for name, now in _checksums(weights).items()}
+        before, after = self._at_first_call or {}, self._at_first_gradient or {}
+        own = {name: (before.get(name), after.get(name, now)) for name, now in _checksums(weights).items()}
         gathered = channel.all_gather(own, "the checksums of weights that begin to train", END_OF_BACKWARD)
         by_source: dict[int, list[str]] = {}
         for name in sorted(set(own).intersection(*gathered)):

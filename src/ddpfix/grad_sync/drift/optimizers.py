@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import nn
@@ -23,6 +24,7 @@ class KnownOptimizer:
     outside: dict[str, torch.Tensor]  # its parameters that no prepared model has
     first_step: int
     last_step: int
+    outlasts_model_step: bool = False
 
 
 class Optimizers:
@@ -34,20 +36,26 @@ class Optimizers:
         self._known: weakref.WeakKeyDictionary[torch.optim.Optimizer, KnownOptimizer] = (
             weakref.WeakKeyDictionary()
         )
+        self._last_model_step = 0  # when an optimizer of the model's own last stepped
 
-    def stepping(self, optimizer: torch.optim.Optimizer, root: nn.Module, step: int) -> KnownOptimizer:
+    def record_step(self, optimizer: torch.optim.Optimizer, root: nn.Module, step: int) -> KnownOptimizer:
         known = self._known.get(optimizer)
         if known is None or known.group_count != len(optimizer.param_groups):
             self._known.pop(optimizer, None)
             known = self._known[optimizer] = self._look_up(optimizer, root, step)
         known.last_step = step
+        if known.trains_model:
+            self._last_model_step = step
+        # One that belongs to a batch, as an adversarial example's does, never runs on after the model's step.
+        known.outlasts_model_step |= known.first_step < self._last_model_step
         return known
 
     def outside_parameters(self) -> Iterator[tuple[str, torch.Tensor, Location | None]]:
         """Not those of an optimizer that served one step only, as in the inner loop of meta-learning."""
         for known in list(self._known.values()):
-            if known.last_step > known.first_step:
-                yield from ((name, parameter, known.line) for name, parameter in known.outside.items())
+            for name, each in known.outside.items() if known.last_step > known.first_step else ():
+                if each.requires_grad and (known.outlasts_model_step or isinstance(each, nn.Parameter)):
+                    yield name, each, known.line
 
     def _look_up(self, optimizer: torch.optim.Optimizer, root: nn.Module, step: int) -> KnownOptimizer:
         kind, own = type(optimizer), set(map(id, root.parameters()))
@@ -58,9 +66,21 @@ class Optimizers:
             f"parameter {index} of {name} (shape {tuple(each.shape)})": each
             for index, each in enumerate(parameters)
             if id(each) not in own and id(each) not in self._owned
-            if each.requires_grad and not nn.parameter.is_lazy(each) and is_plain(each) and not is_shard(each)
+            if not nn.parameter.is_lazy(each) and is_plain(each) and not is_shard(each)
         }
         trains_model = not own.isdisjoint(map(id, parameters))
         return KnownOptimizer(
             name, calling_line(), len(optimizer.param_groups), trains_model, outside, step, step
         )
+
+
+def learning_rates(optimizer: torch.optim.Optimizer) -> tuple[float, ...]:
+    """Those that are numbers on the host. Others are on a GPU, or a function, or absent."""
+    rates = []
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        if isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1:
+            rate = rate.item()
+        if isinstance(rate, Real):
+            rates.append(float(rate))
+    return tuple(rates)

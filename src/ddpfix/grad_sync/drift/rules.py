@@ -1,6 +1,14 @@
 """The findings about ranks that have parted."""
 
-from ...reporting import Rule
+from collections.abc import Mapping, Sequence
+
+from ...reporting import Finding, Location, Rule
+from ...reporting.wording import listed, ranks_phrase
+from ..param_table import common_module
+from .causes import DriftCause
+
+_LEFT = "each rank keeps its own."
+DIFFERENT_MODELS = "the weights were left as they are, so the ranks now train different models."
 
 WEIGHTS_DRIFT = Rule(
     name="weights-drift",
@@ -32,7 +40,8 @@ UNEXCHANGED_PARAMETER = Rule(
     what="An optimizer trains weights that belong to no prepared model.",
     why="Nothing exchanges their gradients, so each rank learns its own.",
     example="optimizer = SGD([*model.parameters(), *criterion.parameters()])",
-    remedy="Prepare the module that holds them too: criterion = ddpfix.prepare(criterion).",
+    remedy="Prepare the module that holds them too: criterion = ddpfix.prepare(criterion). For a lone tensor "
+    "that starts equal on all ranks, put weight.grad = ddpfix.mean(weight.grad) before the step.",
     patched=False,
 )
 UNEXCHANGED_UPDATE = Rule(
@@ -60,3 +69,37 @@ DRIFT_RULES = (
     UNEXCHANGED_UPDATE,
     INITIALISED_IN_FORWARD,
 )
+
+
+def weights_finding(step: int, names: list[str], ranks: Sequence[int], cause: DriftCause) -> Finding:
+    """`ranks`: the first, and those that disagree with it."""
+    others = f", as do {len(names) - 1} more parameters" if len(names) > 1 else ""
+    return WEIGHTS_DRIFT.finding(
+        common_module(names[:1]),
+        cause.line,
+        problem=f"At step {step}, {names[0]} differs between rank {ranks[0]} and "
+        f"{ranks_phrase(ranks[1:])}{others}. {cause.where}",
+        action=DIFFERENT_MODELS,
+        fix=cause.remedy,
+        parameters=names,
+    )
+
+
+def buffers_finding(names: list[str]) -> Finding:
+    return LEARNED_BUFFER.finding(
+        common_module(names),
+        problem=f"Each rank changes {listed(names)} in its own way. {LEARNED_BUFFER.why}",
+        action="the first rank's copy replaces the others after each backward pass, as in stock DDP.",
+        parameters=names,
+    )
+
+
+def state_finding(names: list[str]) -> Finding:
+    problem = f"The ranks differ in {listed(names)}, on which the gradients depend. {STATE_DRIFT.why}"
+    return STATE_DRIFT.finding(common_module(names), problem=problem, action=_LEFT, parameters=names)
+
+
+def outside_finding(lines: Mapping[str, Location | None]) -> Finding:
+    """`lines`: where each parameter's optimizer steps."""
+    problem = f"The ranks differ in {listed(lines)}. {UNEXCHANGED_PARAMETER.why}"
+    return UNEXCHANGED_PARAMETER.finding("", next(iter(lines.values())), problem=problem, action=_LEFT)

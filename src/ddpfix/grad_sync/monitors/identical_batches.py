@@ -63,6 +63,8 @@ class IdenticalBatches(Monitor[_BatchChecksums]):
         return self.rule.finding(
             problem=f"All ranks had the same batch in the first {step.number} steps. {self.rule.why}",
             action="the batches were left as they are.",
+            fix=f"{self.rule.remedy}. If the inputs are noise, as a generator's are, give each rank its own "
+            "seed instead: torch.manual_seed(torch.initial_seed() + ddpfix.rank())",
         )
 
     def _compares(self, step_number: int) -> bool:

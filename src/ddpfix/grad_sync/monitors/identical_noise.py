@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from ...comm.collectives import checksums, is_readable
+from ...comm.collectives import is_readable
+from ...comm.digest import ordered_sum
 from ...reporting import Finding, Location, Rule, calling_line
+from ...torch_private.jit import scripted_as
 from ...torch_private.reducer import has_compiled
 from ...utils.devices import is_capturing
 from ...utils.interception import intercepting, original
@@ -24,19 +26,19 @@ IDENTICAL_NOISE = Rule(
     "torch.manual_seed(torch.initial_seed() + ddpfix.rank())",
     patched=False,
 )
-# Dropout and stochastic depth use none of these.
+# Dropout uses none of these.
 _FUNCTIONS: list[Any] = [
-    *(
-        (torch, name)
-        for name in ("normal", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like")
-    ),
+    *((torch, name) for name in ("bernoulli", "normal", "rand", "randint", "randn")),
+    *((torch, name) for name in ("rand_like", "randint_like", "randn_like")),
     *((torch.Tensor, name) for name in ("exponential_", "normal_", "uniform_")),
 ]
 _RECORDED_STEP = 2
 _MAX_DRAWS = 16
 
+_Draws = tuple[int, set[int]]  # a rank's seed, and the checksums of its draws
 
-class IdenticalNoise(Monitor[dict[Location, int]]):
+
+class IdenticalNoise(Monitor[_Draws]):
     """Records the draws with one row for each sample, from the second step's first call to the third's.
 
     So it sees the script's draws as well as forward's. A run that has drawn nothing by then is left alone.
@@ -57,10 +59,13 @@ class IdenticalNoise(Monitor[dict[Location, int]]):
                 [torch.device("cpu"), *(each.device for each in tensors[:1])]
             )
         elif step_number == _RECORDED_STEP and self._generators is not None:
+            is_recorded = torch.randn is not original(torch, "randn")  # for another model
             # Compiled code checks that torch's functions are the same objects as before.
-            if self._generators.changed_devices() and not has_compiled():
+            if self._generators.changed_devices() and not has_compiled() and not is_recorded:
                 self._batch_sizes = {len(each) for each in tensors[:1] if each.ndim}
                 self._recording.enter_context(intercepting(_FUNCTIONS, self._draw))
+                wrappers = [(getattr(*each), original(*each)) for each in _FUNCTIONS]
+                self._recording.enter_context(scripted_as(wrappers))
             self._generators = None
         elif step_number > _RECORDED_STEP:
             self.close()
@@ -73,12 +78,15 @@ class IdenticalNoise(Monitor[dict[Location, int]]):
             self.close()
         return step.has_all_ranks and step.number == _RECORDED_STEP + 1
 
-    def collect(self, step: Step) -> dict[Location, int]:
-        return self._draws
+    def collect(self, step: Step) -> _Draws:
+        return torch.initial_seed(), set(self._draws.values())
 
-    def check(self, step: Step, by_rank: Mapping[int, dict[Location, int]]) -> Finding | None:
+    def check(self, step: Step, by_rank: Mapping[int, _Draws]) -> Finding | None:
+        # A few random labels may be equal by chance, so the seeds have to be equal too.
+        if len(by_rank) < 2 or len({seed for seed, _ in by_rank.values()}) > 1:
+            return None
         for line, checksum in self._draws.items():
-            if len(by_rank) > 1 and all(checksum in draws.values() for draws in by_rank.values()):
+            if all(checksum in checksums for _, checksums in by_rank.values()):
                 return self.rule.finding("", line, action="the noise was left as it is.")
         return None
 
@@ -87,9 +95,9 @@ class IdenticalNoise(Monitor[dict[Location, int]]):
         if torch.compiler.is_compiling() or kwargs.get("generator") is not None or not is_readable(noise):
             return noise
         is_per_sample = noise.numel() > 1 and len(noise) in self._batch_sizes
-        is_stochastic_depth = name == "rand" and noise.ndim > 2 and noise.numel() == len(noise)
+        is_stochastic_depth = name in ("bernoulli", "rand") and noise.ndim > 2 and noise.numel() == len(noise)
         if is_per_sample and not is_stochastic_depth and len(self._draws) < _MAX_DRAWS and not is_capturing():
-            line, (checksum,) = calling_line(), checksums([noise])
+            line = calling_line()
             if line is not None and (noise != noise.flatten()[0]).any():
-                self._draws.setdefault(line, checksum)
+                self._draws.setdefault(line, int(ordered_sum(noise)))
         return noise
