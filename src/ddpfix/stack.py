@@ -1,5 +1,6 @@
 """The one place outside `reporting/` that walks the Python stack."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
@@ -27,6 +28,13 @@ class Frame:
     def variable(self, name: str) -> Any:
         """A local variable, or None. This keeps all the frame's locals alive, so do not read the script's."""
         return self._frame.f_locals.get(name)
+
+    def arguments(self) -> list[Any]:
+        """The present values of the function's parameters, with `*args` and `**kwargs` as one each."""
+        code, variables = self.code, self._frame.f_locals
+        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+        return [variables.get(name) for name in names]
 
     def first_argument(self) -> Any:
         return self.variable(self.code.co_varnames[0]) if self.code.co_argcount else None

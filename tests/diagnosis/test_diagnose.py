@@ -152,3 +152,8 @@ def test_prepare_reports_the_examples_findings_up_front(form):
 
 def test_report_says_what_it_could_not_see():
     assert "Without an example" in str(ddpfix.diagnose(TwoLayers()))
+
+
+def test_a_notebook_shows_the_report_as_print_does():
+    report = ddpfix.diagnose(TwoLayers())
+    assert repr(report).splitlines()[0] == str(report).splitlines()[0] == "ddpfix: TwoLayers, no findings"

@@ -22,7 +22,7 @@ class Verified:
     draws: DrawPlan
     needs_trace: bool  # some scalar is gathered at its reductions
     written_tensors: frozenset[str]  # the paths of the tensors that forward writes in place
-    written_paths: tuple[str, ...]  # the paths of all that forward writes
+    written_paths: tuple[str, ...]  # of the writes that stock DataParallel would lose or race for
     stock_faults: tuple[Finding, ...]  # what stock DataParallel would have got wrong
     inputs_given_gradients: tuple[int, ...]  # forward calls `requires_grad_()` on these
     notes: tuple[str, ...]

@@ -169,7 +169,8 @@ class Planner:
         for write, value in writes:
             self.has_written = True
             write.apply(value)
-            self._patcher.on_write(model, write.path)
+            if not write.is_shared_setting:
+                self._patcher.on_write(model, write.path)
             if isinstance(write.key, str):
                 self.written_names.add(write.key)
 

@@ -125,6 +125,11 @@ class Scatter:
         parts = (each for each in self._seen.values() if not each.is_named)
         return {each.path: each.value.shape for each in parts if isinstance(each.value, torch.Tensor)}
 
+    def first_path(self, value: Any) -> str | None:
+        """The path under which `dims` knows an object that is among the arguments, perhaps more than once."""
+        part = self._seen.get((id(value), "any"))
+        return None if part is None else part.path
+
     def generators(self) -> dict[str, Any]:
         parts = self._seen.values()
         return {

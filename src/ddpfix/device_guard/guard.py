@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..replicas.tensor_copies import TensorCopies
 from ..reporting.locations import is_torch_or_stdlib
-from ..stack import CallStack
+from ..stack import CallStack, Frame
 from ..torch_private.frames import called_module
 from ..torch_private.modules import PACK_SEQUENCE, version_of
 from ..utils.trees import map_tensors
@@ -46,6 +46,13 @@ class Mismatch:
     cause: Cause
     device: torch.device  # where the operand is, or the GPU that was named
     stack: CallStack = field(default_factory=CallStack)
+    is_on_device: Callable[[torch.Tensor], bool] | None = None  # for devices that are only emulated
+
+    def is_stray(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is where the operand is, and that is the fault."""
+        if self.cause is not Mismatch.Cause.OTHER_DEVICE:
+            return False
+        return self.is_on_device(tensor) if self.is_on_device else tensor.device == self.device
 
 
 _Cause = Mismatch.Cause
@@ -163,11 +170,16 @@ class DeviceGuard(TorchFunctionMode):
         return result
 
 
-def running_module(root: nn.Module | None, stack: CallStack) -> str | None:
-    """The path of the innermost module of `root` that is running under a guard. None outside the model."""
+def running_module(root: nn.Module | None, stack: CallStack, start: Frame | None = None) -> str | None:
+    """The path of the innermost module of `root` that is running under a guard. None outside the model.
+
+    The frames that `start` has called are left out.
+    """
     frames = stack.inside(DeviceGuard.run.__code__)
     if root is None or frames is None:
         return None
+    if start is not None:
+        frames = frames[frames.index(start) :] if start in frames else []
     paths = {id(module): path for path, module in root.named_modules()}
     torch_layer = None  # named only if none of the user's own modules is running
     for frame in frames:

@@ -80,7 +80,8 @@ class EmulatedPlacement(TorchFunctionMode):
         return next(side for side in (_GPU, _EITHER, _HOST) if side in sides)
 
     def _report(self, device: torch.device, is_named: bool = False) -> None:
-        mismatch = Mismatch(Mismatch.Cause.NAMED_GPU if is_named else Mismatch.Cause.OTHER_DEVICE, device)
+        cause = Mismatch.Cause.NAMED_GPU if is_named else Mismatch.Cause.OTHER_DEVICE
+        mismatch = Mismatch(cause, device, is_on_device=lambda tensor: self._side(tensor) == _HOST)
         if running_module(self._model, mismatch.stack) is not None:
             self._on_mismatch(mismatch)
 

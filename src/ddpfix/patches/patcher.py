@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..device_guard.blame import calls_into_libraries, handing_frame
 from ..device_guard.guard import DeviceGuard, Mismatch, MismatchHandler, running_module
 from ..device_guard.policy import GuardPolicy
 from ..inspection.graph import ModelGraph
@@ -16,7 +17,7 @@ from ..replicas.plan import CopyPlan, LocatedModel
 from ..replicas.rebinding import Rebinding
 from ..replicas.replica import Attached, Isolated, Replica, making_replicas
 from ..replicas.tensor_copies import TensorCopies
-from ..reporting import Location, Reporter, calling_line
+from ..reporting import Reporter, calling_line
 from . import PATCHES
 from .lost_state import LostState
 from .patch import Patch
@@ -34,7 +35,7 @@ class Patcher:
         self._plan: CopyPlan | None = None
         self._written_paths: set[str] = set()
         self._rank_devices: set[torch.device] = set()
-        self._mismatched_lines: set[tuple[Patch, Location | None]] = set()
+        self._mismatched_lines: set[tuple[object, ...]] = set()
         self.policy = GuardPolicy(functools.partial(_classes_to_guard, self._patches), self._copies)
 
     def inspect(self, model: nn.Module) -> None:
@@ -108,11 +109,14 @@ class Patcher:
         if patch is None:
             return False
         self.policy.note_mismatch(mismatch.stack)
-        line = calling_line()
-        if (patch, line) not in self._mismatched_lines:
-            self._mismatched_lines.add((patch, line))
+        line, stack = calling_line(), mismatch.stack
+        place = (patch, line, *(caller.location for caller, _ in calls_into_libraries(stack)))
+        if place not in self._mismatched_lines:
+            self._mismatched_lines.add(place)
             # A line outside the model, in the function given as `example=`, is not the model's fault.
-            if (module := running_module(root(), mismatch.stack)) is not None:
+            if (module := running_module(root(), stack)) is not None:
+                if (handing := handing_frame(stack, mismatch.is_stray)) is not None:
+                    module, line = running_module(root(), stack, handing) or "", handing.location
                 patch.on_mismatch(mismatch, module, line)
         return True
 

@@ -65,6 +65,16 @@ class Write(NamedTuple):
     def path(self) -> str:
         return f"{self.label}.{self.key}".lstrip(".") if isinstance(self.key, str) else self.label
 
+    @property
+    def is_shared_setting(self) -> bool:
+        """Whether it fills in a setting of an object that stock replicas share, such as a configuration.
+
+        Stock DataParallel keeps that write, and repeating it changes nothing. A number may be a count.
+        """
+        is_of_module = isinstance(self.holder, dict) and CHILDREN in self.holder
+        is_setting = isinstance(self.value, str | bool | enum.Enum | torch.dtype) and self.value is not ABSENT
+        return is_setting and not is_of_module and (self.old is None or self.old is ABSENT)
+
     def apply(self, value: Any) -> None:
         """Make the write on the original, with the value that the replicas' were joined to."""
         holder, key = self.holder, self.key

@@ -38,7 +38,7 @@ class Report:
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2, default=str)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:  # and not __str__, since pytest and notebooks show this one
         paragraphs = [str(finding) for finding in self.findings]
         paragraphs += [f"Note: {printable(note)}" for note in self.notes]
         if self.ddp_evidence:

@@ -144,18 +144,18 @@ class _Trial:
             chunks, scatter.sizes, self._overrides, whole.chunk, self._tolerance, whole.draws.saved_states
         )
         with torch.no_grad():
-            learner.gather([chunk.result for chunk in chunks], "output", whole.chunk.result)
+            result = learner.gather([chunk.result for chunk in chunks], "output", whole.chunk.result)
             writes = gather_writes(learner, whole.chunk) if self._patcher.keeps_writes else []
         rules = learner.finish()
         rules.may_be_chance |= hazards.has_nan(whole.chunk)  # NaN equals NaN here, whatever the split
-        faults = stock_faults(scatter, chunks, whole.chunk, rules, line_of_forward(self._runner.model))
+        faults = stock_faults(scatter, chunks, result, rules, line_of_forward(self._runner.model))
         return Verified(
             rules,
             reading=scatter.reading,
             draws=draws,
             needs_trace=learner.used_traces,
             written_tensors=written_tensors(writes),
-            written_paths=tuple(write.path for write, _ in writes),
+            written_paths=tuple(write.path for write, _ in writes if not write.is_shared_setting),
             stock_faults=tuple(faults),
             inputs_given_gradients=whole.inputs_given_gradients,
             branches_on_values=whole.mode.reads_values or any(site.source != "cuda" for site in draws.shared),
