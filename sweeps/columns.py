@@ -4,16 +4,16 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import ddpfix
+from ddpfix.simulator import batch_dependent_rounding
 
 from .processes import Failure, in_processes
 from .training import Recipe, Run, train
@@ -30,6 +30,7 @@ class Column:
     gpus: int
     ranks: int
     wrap: Callable[[nn.Module], nn.Module]
+    rounds_by_batch: bool = False
 
     @property
     def is_ours(self) -> bool:
@@ -63,23 +64,10 @@ def train_on_one_gpu(recipe: Recipe, ranks: int) -> Run | Failure:
     """The reference for a model that draws noise, since a GPU's numbers are not the CPU's."""
 
     def run(_: int) -> Run:
-        with _simulated(1):
+        with ddpfix.simulate(gpus=1):
             return train(recipe, "cuda", range(ranks))
 
     return in_processes(run, 1, LIMIT)[0]
-
-
-@contextlib.contextmanager
-def _simulated(gpus: int) -> Iterator[None]:
-    """Every CUDA build of torch has cuDNN, so code that asks must get that answer under a CPU build too."""
-    # `cudnn.flags` then reads and sets a limit that a CPU build lacks.
-    limit = {"_cuda_get_cudnn_benchmark_limit": lambda: 10, "_cuda_set_cudnn_benchmark_limit": lambda _: None}
-    with (
-        ddpfix.simulate(gpus=gpus),
-        mock.patch.object(torch.backends.cudnn.m, "is_available", lambda: True),
-        mock.patch.multiple(torch._C, create=True, **limit),
-    ):
-        yield
 
 
 def _train_rank(column: Column, recipe: Recipe, rank: int, folder: str) -> Trained:
@@ -91,7 +79,9 @@ def _train_rank(column: Column, recipe: Recipe, rank: int, folder: str) -> Train
         wrapped.append(column.wrap(model))
         return wrapped[0]
 
-    with _simulated(column.gpus):
+    rounding = batch_dependent_rounding if column.rounds_by_batch else contextlib.nullcontext
+    with ddpfix.simulate(gpus=column.gpus), rounding():
+        torch.backends.cudnn.allow_tf32 = False  # its error is above what the comparison with the CPU allows
         torch.cuda.set_device(rank)
         run = train(recipe, "cuda", [rank], wrap)
         return Trained(run, ddpfix.report(wrapped[0]).findings if column.is_ours else ())

@@ -8,6 +8,7 @@ import multiprocessing
 import resource
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -42,8 +43,10 @@ def main(title: str, subjects: Sequence[Subject]) -> int:
     parser.add_argument("--columns", type=_columns, default="all", help=f"some of {','.join(_CHOICES)}")
     parser.add_argument("--jobs", type=int, default=1, help="how many models to train at once")
     parser.add_argument("--details", action="store_true", help="print findings and tracebacks")
-    parser.add_argument("--results", type=Path, default=CACHE / f"{title}.jsonl", help="the file to keep")
+    parser.add_argument("--rounding", action="store_true", help="make the GPUs round by batch size")
+    parser.add_argument("--results", type=Path, help="the file to keep")
     options = parser.parse_args()
+    options.results = options.results or CACHE / f"{title}{'-rounding' * options.rounding}.jsonl"
     if unknown := [name for name in options.names if not any(_matches(each, name) for each in subjects)]:
         parser.error(f"nothing matches {', '.join(unknown)}. --list prints the names.")
     chosen = [each for each in subjects if any(_matches(each, name) for name in options.names or ["*"])]
@@ -51,7 +54,7 @@ def main(title: str, subjects: Sequence[Subject]) -> int:
         print("\n".join(f"{each.name}  ({each.kind})" for each in chosen))
         return 0
     warm_up()
-    columns = options.columns
+    columns = [replace(each, rounds_by_batch=options.rounding) for each in options.columns]
     titles = [each.title for each in columns]
     known = {} if options.fresh else results.load(options.results)
     due = [each for each in chosen if not (each.name in known and known[each.name].settles(titles))]

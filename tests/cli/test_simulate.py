@@ -43,6 +43,13 @@ def test_script_and_its_children_get_gpus(tmp_path):
     assert "Expected all tensors to be on the same device" in done.stderr
 
 
+def test_memory_gives_each_gpu_a_budget(tmp_path):
+    script = write(tmp_path / "train.py", "import torch; torch.ones(200).cuda(); torch.ones(300).cuda(1)")
+    done = ddpfix_command("simulate", "--memory", "1KiB", str(script))
+    assert "GPU 1 has a total capacity of 1.00 KiB" in done.stderr
+    assert "such as 8GB" in ddpfix_command("simulate", "--memory", "lots", str(script)).stderr
+
+
 def test_ddp_runs_under_torchrun_and_passes_on_the_status(tmp_path):
     source = """
         import os, sys, time, torch, torch.distributed as dist

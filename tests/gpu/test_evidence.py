@@ -12,12 +12,7 @@ from ..conftest import gpus
 from .parity import Net, assert_same, batch, model_of, plain_loss, split_right, train, whole_with_warning
 
 
-@pytest.fixture
-def with_cudnn(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
-
-
-def test_a_convolution_does_not_loosen_the_tolerance(with_cudnn, two_gpus):
+def test_a_convolution_does_not_loosen_the_tolerance(two_gpus):
     class Model(nn.Conv1d):
         def forward(self, x):
             return super().forward(x) * (1 + 1e-3 * x.std(0).mean() ** 8)
@@ -73,7 +68,7 @@ class Detector(nn.Module):
 
 @pytest.mark.parametrize("shuffles", [False, True])
 @pytest.mark.parametrize("growth", [0, 1])
-def test_images_are_split_by_image_or_not_at_all(shuffles, growth, with_cudnn):
+def test_images_are_split_by_image_or_not_at_all(shuffles, growth):
     def loss(model, index):
         return model([batch(index + each, 3, 8, 8 + growth * each).abs() for each in range(4)])
 

@@ -61,6 +61,19 @@ def test_ddp_trains_to_the_weights_of_one_gpu(backend, name, takes_cpu):
     assert on_own_gpu(run, backend) == 2 * [(name, takes_cpu, True, [{"rank": 0}, {"rank": 1}])]
 
 
+def test_ddp_trains_with_detailed_debugging():
+    def run(rank):
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl")
+        torch.testing.assert_close(train("healthy", rank), train("healthy"))
+        objects = [None, None]
+        dist.all_gather_object(objects, rank)
+        return objects
+
+    assert run_ranks(run, on_gpus=True) == 2 * [[0, 1]]
+
+
 def test_ddp_goes_wrong_as_reported():
     def run(rank):
         with pytest.raises(RuntimeError, match="Expected to have finished reduction"):

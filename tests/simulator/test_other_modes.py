@@ -102,3 +102,28 @@ def test_compiled_models_run_and_stay_on_their_gpu():
     layer, x = nn.Linear(2, 2).cuda(1), torch.ones(2, device="cuda:1")
     for compiled in (torch.jit.script(layer), torch.compile(layer)):
         torch.testing.assert_close(compiled(x), layer(x))
+
+
+class MakesTensors(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.arange(2, device=x.device) + torch.ones(2).to(x.device)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_runs_on_its_gpu(strict):
+    layer, x = MakesTensors(2, 2).cuda(1), torch.ones(3, 2, device="cuda:1")
+    torch.testing.assert_close(torch.export.export(layer, (x,), strict=strict).module()(x), layer(x))
+
+
+def test_a_custom_operators_backward_gets_gradients_on_its_gpu():
+    @torch.library.custom_op("ddpfix_tests::product", mutates_args=())
+    def product(x: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+        return x * factor
+
+    product.register_autograd(
+        lambda ctx, gradient: (gradient * ctx.saved_tensors[0], None),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+    )
+    x = torch.ones(2, device="cuda:1", requires_grad=True)
+    product(x, torch.full((2,), 3.0, device="cuda:1")).square().sum().backward()
+    assert x.grad.tolist() == [18, 18]

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from .. import __version__
+from ..utils.sizes import bytes_in
 
 _EXAMPLES = """\
 examples:
@@ -26,6 +27,7 @@ _SIMULATE_EXAMPLES = """\
 examples:
   ddpfix simulate --gpus 2 train.py --epochs 1
   ddpfix simulate --gpus 2 --ddp train.py --epochs 1
+  ddpfix simulate --gpus 2 --memory 8GB train.py
 
 Whatever follows SCRIPT is the script's. The exit status is the script's too.
 """
@@ -91,16 +93,28 @@ def parser() -> argparse.ArgumentParser:
 
     simulate = command("simulate", "run an unmodified script on simulated GPUs", _SIMULATE_EXAMPLES)
     simulate.add_argument("--gpus", type=_gpu_count, default=2, metavar="N", help="default: 2")
+    simulate.add_argument(
+        "--memory", type=_size, metavar="SIZE", help="of each GPU, such as 8GB. default: no limit"
+    )
     simulate.add_argument("--ddp", action="store_true", help="one process to a GPU, under torchrun")
     # One argument, since argparse would drop a `--` that follows a positional of its own.
     simulate.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what to run")
-    simulate.usage = "%(prog)s [-h] [--gpus N] [--ddp] SCRIPT [ARGS]"
+    simulate.usage = "%(prog)s [-h] [--gpus N] [--memory SIZE] [--ddp] SCRIPT [ARGS]"
 
     rules = command("rules", "list the findings, or explain one or an error", _RULES_EXAMPLES)
     rules.add_argument("text", nargs="*", metavar="TEXT", help="a finding's name, or the text of an error")
 
     command("demo", "train a faulty model under stock torch, and then under ddpfix")
     return root
+
+
+def _size(text: str) -> int:
+    try:
+        return bytes_in(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected a size, such as 8GB or 512MiB, but got {text!r}"
+        ) from None
 
 
 def _gpu_count(text: str) -> int:

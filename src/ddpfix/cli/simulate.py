@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
         raise CommandError(
             f"there is no file {command[0]}. Write `ddpfix simulate [OPTIONS] SCRIPT.py ARGS`."
         )
-    variables = _variables(arguments.gpus)
+    variables = _variables(arguments.gpus, arguments.memory)
     gpus = f"{arguments.gpus} simulated GPU{'s' if arguments.gpus > 1 else ''}"
     say(f"running {command[0]} on {gpus}{', one process to each' if arguments.ddp else ''}")
     if not arguments.ddp:
@@ -34,12 +34,13 @@ def run(arguments: Namespace) -> int:
     return _launch(command, arguments.gpus)
 
 
-def _variables(gpus: int) -> dict[str, str]:
+def _variables(gpus: int, memory: int | None) -> dict[str, str]:
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     variables = {
         **HIDDEN_CUDA,
         "PYTHONPATH": os.pathsep.join(filter(None, folders)),
         "DDPFIX_SIMULATED_GPUS": str(gpus),
+        "DDPFIX_SIMULATED_MEMORY": str(memory or ""),
         "DDPFIX_SIMULATED_PREFIX": sys.prefix,
     }
     # Else gloo goes by the host's name, which a laptop often cannot resolve.

@@ -7,7 +7,8 @@ replaced (`stand_ins`), so torch's own DataParallel and DDP run on top.
 """
 
 from .requirements import OLDEST_TORCH, why_unavailable
+from .rounding import batch_dependent_rounding
 from .session import simulate
 from .work import count_work
 
-__all__ = ["OLDEST_TORCH", "count_work", "simulate", "why_unavailable"]
+__all__ = ["OLDEST_TORCH", "batch_dependent_rounding", "count_work", "simulate", "why_unavailable"]

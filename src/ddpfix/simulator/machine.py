@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+
+from .memory import Budget
 
 CPU = torch.device("cpu")
 
@@ -18,6 +20,7 @@ class Gpu:
 
     index: int
     device: torch.device
+    budget: Budget | None = None
     # False once its block has ended, which turns the tensors still on it into CPU tensors.
     present: bool = True
 
@@ -43,27 +46,56 @@ class Machine:
     def __init__(self) -> None:
         self.gpus: list[Gpu] = []
         self.thread = CudaThreadState()
+        self.failure: str | None = None  # the message of a device-side assert, once there has been one
+        self.rounds_by_batch = False
         self._mode: TorchFunctionMode | None = None
 
     @contextmanager
-    def running(self, count: int, mode: TorchFunctionMode) -> Iterator[None]:
-        self.gpus = [Gpu(index, torch.device("cuda", index)) for index in range(count)]
+    def running(self, count: int, memory: int | None, mode: TorchFunctionMode) -> Iterator[None]:
+        self.gpus = [
+            Gpu(index, torch.device("cuda", index), None if memory is None else Budget(index, memory))
+            for index in range(count)
+        ]
         self.thread, self._mode = CudaThreadState(), mode
         try:
             yield
         finally:
             for gpu in self.gpus:
                 gpu.present = False
-            self.gpus, self._mode = [], None
+            self.gpus, self.failure, self._mode = [], None, None
+
+    def check_usable(self) -> None:
+        """Call it wherever CUDA would launch a kernel, copy or wait."""
+        if self.failure is not None:
+            raise torch.AcceleratorError(self.failure)
+
+    def is_mode_on(self) -> bool:
+        """False inside a handler, and in a thread that the block did not start."""
+        return self._mode in _get_current_function_mode_stack()
 
     @contextmanager
     def simulating(self) -> Iterator[None]:
         """Turn the mode on where it is off: in a new thread, or in Python that a kernel calls."""
-        if self._mode is None or self._mode in _get_current_function_mode_stack():
+        if self._mode is None or self.is_mode_on():
             yield
         else:
             with self._mode:
                 yield
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Turn the mode off in this thread, and leave the others on."""
+        modes = [_pop_mode() for _ in _get_current_function_mode_stack()][::-1]
+        others = [mode for mode in modes if mode is not self._mode]
+        for mode in others:
+            _push_mode(mode)
+        try:
+            yield
+        finally:
+            for _ in others:
+                _pop_mode()
+            for mode in modes:
+                _push_mode(mode)
 
     def gpu(self, index: int | None = None) -> Gpu:
         """The GPU with this index, or the current one. Using it initializes CUDA, as on real GPUs."""

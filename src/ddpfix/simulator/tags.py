@@ -37,6 +37,8 @@ def place_of_storage(storage: Any) -> Place:
 
 
 def tag_storage(storage: Any, place: Place) -> None:
+    if place is not None and place.budget is not None:
+        place.budget.charge(storage)
     setattr(storage, _TAG, place)
 
 
@@ -79,7 +81,7 @@ def tag(result: Any, gpu: Gpu | None, *, except_aliases_of: Iterable[Tensor] = (
         for tensor in (result,) if isinstance(result, Tensor) else tensors_in((result,)):
             storage = storage_of(tensor)
             if place_of_storage(storage) is None and not (foreign and any(s is storage for s in foreign)):
-                setattr(storage, _TAG, gpu)
+                tag_storage(storage, gpu)
     return result
 
 

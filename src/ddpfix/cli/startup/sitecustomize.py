@@ -41,8 +41,9 @@ class _AfterImportOfTorch:
 def _simulate() -> None:
     simulator = importlib.import_module("ddpfix.simulator")
     until_exit = contextlib.ExitStack()
+    gpus, memory = os.environ["DDPFIX_SIMULATED_GPUS"], os.environ.get("DDPFIX_SIMULATED_MEMORY")
     try:
-        until_exit.enter_context(simulator.simulate(int(os.environ["DDPFIX_SIMULATED_GPUS"])))
+        until_exit.enter_context(simulator.simulate(int(gpus), memory or None))
     except (RuntimeError, ValueError) as error:
         print(f"ddpfix: error: {error}", file=sys.stderr)
         raise SystemExit(2) from None

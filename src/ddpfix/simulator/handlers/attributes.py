@@ -67,6 +67,12 @@ def _set_data(func: Func, args: Args, kwargs: Kwargs) -> None:
     func(*args)
 
 
+def _read(func: Func, args: Args, kwargs: Kwargs) -> Any:
+    if machine.failure is not None and place_of(args[0]) is not None:
+        machine.check_usable()
+    return func(*args, **kwargs)
+
+
 def _numpy(func: Func, args: Args, kwargs: Kwargs) -> Any:
     gpu = place_of(args[0])
     if gpu is None:
@@ -116,12 +122,13 @@ ACCESSORS: dict[tuple[str, str], OpHandler] = {
 # They compute nothing, so devices do not matter to them.
 _METADATA = """
     size dim numel stride storage_offset element_size data_ptr is_contiguous is_floating_point is_complex
-    item tolist __bool__ __int__ __float__ __index__ requires_grad_ untyped_storage set_ is_set_to
+    requires_grad_ untyped_storage set_ is_set_to
     is_same_size result_type _has_compatible_shallow_copy_type _set_grad_enabled
 """
 
 HANDLERS: dict[str, OpHandler] = {
     **dict.fromkeys(_METADATA.split(), pass_through),
+    **dict.fromkeys(("item", "tolist", "__bool__", "__int__", "__float__", "__index__"), _read),
     "get_device": _get_device,
     "numpy": _numpy,
     "pin_memory": _pin_memory,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..machine import machine
 from ..tags import first_gpu_and_others, place_of, tag, tensors_in
 from . import rules
 from .signature import Args, Func, Kwargs
@@ -15,6 +16,8 @@ class RowByRow:
 
     def __call__(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
         gpu, others = first_gpu_and_others(tensors_in((*args, *kwargs.values())))
+        if gpu is not None:
+            machine.check_usable()
         if gpu is None or not others:
             return tag(func(*args, **kwargs), gpu)
         columns = [arg for arg in args if isinstance(arg, list | tuple)]

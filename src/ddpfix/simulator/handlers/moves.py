@@ -8,7 +8,7 @@ from torch._C import DisableTorchFunction
 
 from ..gradients import note_outputs
 from ..machine import CPU, Place, is_index, machine
-from ..tags import place_of, tag, type_name
+from ..tags import place_of, tag, tensors_in, type_name
 from .signature import Args, Func, Kwargs, OpHandler, argument
 
 
@@ -20,6 +20,8 @@ def move(tensor: Tensor, target: Place) -> Tensor:
 
 def _arrive(copy: Tensor, source: Place, target: Place) -> Tensor:
     """Tag a fresh copy with `target`, and make backward move its gradient back to `source`."""
+    if source is not None or target is not None:
+        machine.check_usable()
     tag(copy, target)
     with DisableTorchFunction():
         node = copy.grad_fn
@@ -98,12 +100,15 @@ def _type_as(func: Func, args: Args, kwargs: Kwargs) -> Tensor:
 
 def as_source_for(destination: Tensor, source: Any) -> Any:
     """`source`, for a copy into `destination`. It is moved first, so that its gradient is moved back."""
-    if isinstance(source, Tensor) and source.requires_grad and place_of(source) is not place_of(destination):
+    has_graph = isinstance(source, Tensor) and source.requires_grad and torch.is_grad_enabled()
+    if has_graph and place_of(source) is not place_of(destination):
         return move(source, place_of(destination))
     return source
 
 
 def _copy(func: Func, args: Args, kwargs: Kwargs) -> Tensor:
+    if machine.failure is not None and any(map(place_of, tensors_in(args))):
+        machine.check_usable()
     return func(args[0], *(as_source_for(args[0], arg) for arg in args[1:]), **kwargs)
 
 

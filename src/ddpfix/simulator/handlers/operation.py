@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import asserts, rounding
 from ..machine import CPU, Gpu, machine
 from ..stand_ins.generators import draws_random_numbers, run_with_generator_of
 from ..tags import first_gpu_and_others, place_of, tag, tensors_in
@@ -52,6 +53,8 @@ class Operation:
             func = run_with_generator_of(gpu, func)
         if gpu is None:
             return func(*args, **kwargs)
+        if machine.failure is not None:
+            machine.check_usable()
         thread = machine.thread
         outer, thread.operation = thread.operation, (gpu, others)
         try:
@@ -59,8 +62,14 @@ class Operation:
                 result = autocast.run(self.name, gpu, func, args, kwargs)
             else:
                 result = func(*args, **kwargs)
+        except (IndexError, RuntimeError) as error:
+            if asserts.is_device_side(self.name, args, error):
+                asserts.trigger(error)
+            raise
         finally:
             thread.operation = outer
+        if machine.rounds_by_batch:
+            rounding.perturb(self.name, result)
         return tag(result, gpu, except_aliases_of=others)
 
 

@@ -6,10 +6,23 @@ that is imported inside the block therefore keeps none of them afterwards.
 
 from ..machine import machine
 from ..patching import MonkeyPatches
-from . import autograd, compilers, copies, generators, legacy_types, nccl, runtime, storages, streams
+from . import (
+    allocator,
+    autograd,
+    compilers,
+    copies,
+    cudnn,
+    generators,
+    legacy_types,
+    nccl,
+    runtime,
+    storages,
+    streams,
+)
 
 
 def install(patches: MonkeyPatches) -> None:
     patches.enter_in_new_threads(machine.simulating)
-    for part in (runtime, streams, generators, legacy_types, storages, autograd, compilers, copies, nccl):
+    driver = (runtime, allocator, streams, generators, cudnn)
+    for part in (*driver, legacy_types, storages, autograd, compilers, copies, nccl):
         part.install(patches)

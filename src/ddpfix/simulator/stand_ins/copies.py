@@ -49,7 +49,13 @@ def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Ten
                 f"but expected {expected}"
             )
     device = "cpu" if destination == -1 else "cuda" if destination is None else f"cuda:{destination}"
-    return torch.cat([tensor.to(device, tensors[0].dtype) for tensor in tensors], dim)
+    # As in torch, each part goes straight to its place, so the destination needs room for the result only.
+    sizes = [tensor.size(dim) for tensor in tensors]
+    expected[dim] = sum(sizes)
+    result = torch.empty(expected, dtype=tensors[0].dtype, device=device)
+    for position, tensor in enumerate(tensors):
+        result.narrow(dim, sum(sizes[:position]), sizes[position]).copy_(tensor)
+    return result
 
 
 def install(patches: MonkeyPatches) -> None:

@@ -3,6 +3,7 @@
 import datetime
 import inspect
 import weakref
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -141,6 +142,17 @@ def _with_callback(original: Original, future: Any, callback: Callable[..., Any]
     return original(future, simulated_callback)
 
 
+def _log_construction(original: Original, *args: Any) -> None:
+    """Under TORCH_DISTRIBUTED_DEBUG=DETAIL this crashes torch 2.13 on any gloo group. It only fills a log."""
+    if dist.get_debug_level() != dist.DebugLevel.DETAIL:
+        original(*args)
+
+
+def _hash_tensors(tensors: list[Tensor]) -> int:
+    """DETAIL logs it for each object that is sent through NCCL. A CPU build lacks it."""
+    return zlib.crc32(b"".join(bytes(each.tolist()) for each in tensors))
+
+
 def _answer_for_nccl(patches: MonkeyPatches, name: str, answer: Callable[[_Group], Any]) -> None:
     original = vars(dist.ProcessGroup)[name]
 
@@ -176,6 +188,9 @@ def install(patches: MonkeyPatches) -> None:
     # DDP's constructor communicates from C++, through these.
     patches.wrap(dist, "_verify_params_across_processes", _collective)
     patches.wrap(dist, "_broadcast_coalesced", _collective)
+
+    patches.wrap(dist.Logger, "set_construction_data_and_log", _log_construction)
+    patches.set(torch._C._distributed_c10d, "_hash_tensors", _hash_tensors)
 
     # Barriers, and collectives on Python objects, choose their device from these.
     _answer_for_nccl(patches, "_device_types", lambda group: list(map(torch.device, group.backends)))

@@ -12,8 +12,7 @@ import torch.utils.checkpoint
 from ..machine import machine
 from ..patching import MonkeyPatches, Original
 from ..tags import place_of
-
-_MEMORY = 16 << 30
+from .allocator import budget_at
 
 
 @dataclass(frozen=True)
@@ -21,10 +20,10 @@ class DeviceProperties:
     """What `torch.cuda.get_device_properties` returns. The name must say that the GPU is simulated."""
 
     uuid: str
+    total_memory: int
     name: str = "Simulated GPU"
     major: int = 8
     minor: int = 0
-    total_memory: int = _MEMORY
     multi_processor_count: int = 1
     max_threads_per_multi_processor: int = 2048
     warp_size: int = 32
@@ -47,9 +46,7 @@ def _answer(value: Any) -> Callable[..., Any]:
 def install(patches: MonkeyPatches) -> None:
     _install_initialization(patches)
     _install_devices(patches)
-    _install_memory(patches)
     patches.set(torch.backends.cuda, "is_built", _answer(True))
-    patches.set(torch.backends.cudnn.m, "is_acceptable", _answer(False))  # type: ignore[attr-defined]
     patches.set(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", _answer(False))
     markers = dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _answer(0))
     patches.set(torch.cuda.nvtx, "_nvtx", SimpleNamespace(**markers))
@@ -75,7 +72,7 @@ def _install_devices(patches: MonkeyPatches) -> None:
     count, cuda = len(machine.gpus), torch.device("cuda")
     patches.set(torch._C, "_cuda_getDeviceCount", _answer(count))
     patches.set(torch.cuda, "_cached_device_count", count)
-    patches.set(torch.cuda, "_get_device_properties", lambda index: DeviceProperties(f"simulated-{index}"))
+    patches.set(torch.cuda, "_get_device_properties", _properties)
     patches.set(torch._C, "_cuda_getArchFlags", _answer("sm_80"))
     patches.set(torch._C, "_cuda_canDeviceAccessPeer", lambda device, peer: device != peer)
     for name in ("_get_accelerator", "_accelerator_getAccelerator"):
@@ -89,38 +86,15 @@ def _install_devices(patches: MonkeyPatches) -> None:
     for name in ("_exchange_device", "_maybe_exchange_device"):
         patches.set(torch.cuda, name, machine.exchange_current)
     for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice", "_cuda_sleep", "_cuda_ipc_collect"):
-        patches.set(torch._C, name, _answer(None))
+        patches.set(torch._C, name, lambda *args: machine.check_usable())
+
+
+def _properties(index: int) -> DeviceProperties:
+    return DeviceProperties(f"simulated-{index}", budget_at(index).total)
 
 
 def _set_device(index: int) -> None:
     machine.exchange_current(index)
-
-
-def _install_memory(patches: MonkeyPatches) -> None:
-    """Memory is not simulated: all of it is always free."""
-    patches.set(torch.cuda, "_cudart", SimpleNamespace(cudaMemGetInfo=_answer((_MEMORY, _MEMORY))))
-    patches.set(torch._C, "_accelerator_getMemoryInfo", _answer((_MEMORY, _MEMORY)))
-    patches.set(torch._C, "_accelerator_isAllocatorInitialized", _answer(False))
-    patches.set(torch._C, "_cuda_memoryStats", _memory_stats)
-    for name in (
-        "_cuda_emptyCache",
-        "_cuda_resetPeakMemoryStats",
-        "_cuda_resetAccumulatedMemoryStats",
-        "_cuda_setMemoryFraction",
-        "_cuda_clearCublasWorkspaces",
-    ):
-        patches.set(torch._C, name, _answer(None))
-
-
-def _memory_stats(index: int) -> dict[str, Any]:
-    zeros = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
-    pools = dict.fromkeys(("all", "small_pool", "large_pool"), zeros)
-    sizes = (f"{kind}_bytes" for kind in ("allocated", "reserved", "active", "inactive_split", "requested"))
-    return {
-        **dict.fromkeys(("allocation", "segment", "active", "inactive_split", *sizes), pools),
-        **dict.fromkeys(("oversize_allocations", "oversize_segments"), zeros),
-        **dict.fromkeys(("num_alloc_retries", "num_ooms"), 0),
-    }
 
 
 def _group_by_device_and_dtype(
