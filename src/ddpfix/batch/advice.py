@@ -1,10 +1,11 @@
 """Tells the user of a trial's plan, and applies `split=` to it."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
+import torch
 from torch import nn
 
-from ..reporting import Finding, Reporter
+from ..reporting import Finding, Location, Reporter
 from .plan import Basis, RunWhole, SplitPlan, Verified
 from .rules import RUNS_WHOLE, UNCHECKED_SPLIT
 from .scatter import Scatter
@@ -12,7 +13,12 @@ from .trial.stock_faults import line_of_forward
 
 
 def report_and_choose(
-    reporter: Reporter, model: nn.Module, scatter: Scatter, plan: SplitPlan, skip: Collection[str]
+    reporter: Reporter,
+    model: nn.Module,
+    scatter: Scatter,
+    plan: SplitPlan,
+    skip: Collection[str],
+    devices: Sequence[torch.device] = (),
 ) -> SplitPlan:
     """Report a trial's plan. Returns the plan to follow, which is a split where `split=` insists."""
     line, how = line_of_forward(model), _describe(scatter)
@@ -27,7 +33,9 @@ def report_and_choose(
                 )
             )
 
-    if isinstance(plan, RunWhole):
+    if isinstance(plan, RunWhole) and plan.full_gpus:
+        reporter.advise(_full_gpus(plan.full_gpus, [each.index for each in devices], line))
+    elif isinstance(plan, RunWhole):
         if plan.forced_split is not None and not scatter.is_guess:
             warn_unchecked(f"split= asks for {how}, but then {_why(plan)}.", reporter.advise)
             return plan.forced_split
@@ -51,6 +59,18 @@ def report_and_choose(
     elif plan.basis is Basis.INCONCLUSIVE:
         reporter.note(f"split= asks for {how}, which is unchecked: {plan.reason}.")
     return plan
+
+
+def _full_gpus(full: Sequence[int], gpus: Sequence[int], line: Location | None) -> Finding:
+    names = " and ".join(f"cuda:{index}" for index in full)
+    others = [] if gpus[0] in full else [index for index in gpus[1:] if index not in full]
+    return RUNS_WHOLE.finding(
+        "",
+        line,
+        problem=f"A split call ran out of memory on {names}, and the whole call fits on cuda:{gpus[0]}.",
+        action="calls like this run whole on the first GPU.",
+        fix=f"free some memory on {names}, or pass device_ids={[gpus[0], *others]}",
+    )
 
 
 def _why(plan: RunWhole) -> str:

@@ -85,11 +85,10 @@ def run_chunk(
             for mode in outer_modes:
                 stack.enter_context(mode)
             chunk.result = guard.run(traced_forward) if guard else traced_forward()
-    except BaseException as error:
-        chunk.error = error
-    else:
         chunk.writes = {write.place: write for write in tracker.writes()}
         chunk.tracked = tracker.tensors()
+    except BaseException as error:
+        chunk.error = error
     return chunk
 
 

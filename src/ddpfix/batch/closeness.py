@@ -9,8 +9,9 @@ from ..utils.trees import parts_of
 
 # Relative to a typical element. Another batch size means other kernels, and so other rounding.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_MASKED = 1e4  # larger values stand for minus infinity, and must not set the scale
+MASKED = 1e4  # larger values stand for minus infinity, and must not set the scale
 _MAX_DEPTH = 32
+_BLOCKS, _MIN_BLOCK = 64, 2**13
 
 
 def are_close(first: Any, second: Any, tolerance: float, depth: int = 0) -> bool:
@@ -40,8 +41,17 @@ def samples_of(source: torch.Tensor) -> torch.Tensor | None:
     """A few numbers from each row."""
     if not source.dim() or not source.numel() or source.layout is not torch.strided or source.is_complex():
         return None
-    rows = source.detach().reshape(len(source), -1)
-    return rows[:, :: 1 + rows.shape[1] // 16].clone()
+    source, length = source.detach(), source.numel() // len(source)
+    step = 1 + length // 16
+    if source.dim() < 3 or source.is_contiguous():
+        return source.reshape(len(source), -1)[:, ::step].clone()
+    # Flattening these rows would copy all of them.
+    positions, indices = torch.arange(0, length, step, device=source.device), []
+    for size in reversed(source.shape[1:]):
+        indices.append(positions % size)
+        positions = positions // size
+    key: Any = (slice(None), *reversed(indices))
+    return source[key]
 
 
 def rows_agree(
@@ -77,18 +87,38 @@ def _numbers_close(first: float, second: float, tolerance: float) -> bool:
 def _tensors_close(first: torch.Tensor, second: torch.Tensor, tolerance: float) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype or first.layout != second.layout:
         return False
-    first, second = first.detach().to_dense(), second.detach().to(first.device).to_dense()
-    if torch.equal(first, second):
+    first, second = first.detach().to_dense(), second.detach().to_dense()
+    pairs = zip(_blocks(first), _blocks(second), strict=True)
+    if all(torch.equal(ours, theirs.to(ours.device)) for ours, theirs in pairs):
         return True
     if first.is_complex():
         first, second = torch.view_as_real(first.resolve_conj()), torch.view_as_real(second.resolve_conj())
     if not first.is_floating_point():
         return False
-    sizes = second.abs().nan_to_num_(_MASKED)
-    counted = (sizes > 0) & (sizes < _MASKED)
-    typical = float(sizes.masked_fill_(~counted, 0).sum(dtype=torch.float64) / counted.sum().clamp(min=1))
     # A scalar may be what is left of larger terms, so it gets a floor.
     floor = 0.01 if first.numel() == 1 else 1e-4
-    return torch.allclose(
-        first, second, rtol=tolerance, atol=tolerance * (2 * typical + floor), equal_nan=True
+    atol = tolerance * (2 * _typical_size(second) + floor)
+    return all(
+        torch.allclose(ours, theirs.to(ours.device), rtol=tolerance, atol=atol, equal_nan=True)
+        for ours, theirs in zip(_blocks(first), _blocks(second), strict=True)
     )
+
+
+def _typical_size(tensor: torch.Tensor) -> float:
+    total, count = 0.0, 0
+    for block in _blocks(tensor):
+        sizes = block.abs().nan_to_num_(MASKED)
+        counted = (sizes > 0) & (sizes < MASKED)
+        total += float(sizes.masked_fill_(~counted, 0).sum(dtype=torch.float64))
+        count += int(counted.count_nonzero())
+    return total / max(count, 1)
+
+
+def _blocks(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Views that cover the tensor. A comparison takes several times the memory of what it compares."""
+    blocks, largest = [tensor], max(_MIN_BLOCK, tensor.numel() // _BLOCKS)
+    for dim in range(tensor.dim()):
+        if blocks[0].numel() > largest:
+            length = max(1, tensor.shape[dim] * largest // blocks[0].numel())
+            blocks = [part for block in blocks for part in block.split(length, dim)]
+    return blocks

@@ -90,7 +90,10 @@ class _FinishedCall:
 
     def trial(self) -> SplitPlan:
         dim, sizes = self._dim, self._sizes
-        whole = _unscattered(self._arguments, sizes, dim)
+        try:
+            whole = _unscattered(self._arguments, sizes, dim)
+        except torch.cuda.OutOfMemoryError:
+            return Unverified(Basis.UNTRIED)
         named = {name: dim for name, value in whole.named() if dim and _has_length(value, dim, sum(sizes))}
         scatter = Scatter(whole, named, len(sizes))
         home = next(whole.tensors(), torch.empty(0)).device
@@ -162,7 +165,7 @@ class _FinishedCall:
                     gatherer = GuessingGatherer(chunks, sizes, {})
                     right, added = (
                         gatherer.gather(losses, "loss"),
-                        ops.total(gatherer.leaf_values(losses, None)),
+                        ops.attempt(ops.total, gatherer.leaf_values(losses, None)),
                     )
                     is_wrong = not any(
                         are_close(each, right, rules.tolerance) for each in (added, added / len(sizes))

@@ -65,6 +65,7 @@ class RunWhole:
     _: KW_ONLY
     forced_split: Unverified | None = None  # for `split=`: set if the split runs and gives the right shapes
     is_provisional: bool = False  # this call changes the model, so the next trial may go differently
+    full_gpus: tuple[int, ...] = ()  # set if the split ran out of memory, on these
 
 
 SplitPlan = RunWhole | Verified | Unverified

@@ -5,6 +5,7 @@
    records its code path. Where the path belongs to another kind, the results are dropped.
 3. `_run` handles a call of known kind. It uses the entry's plan, and runs a trial if there is none, if one
    is due, or if the split fails.
+4. A split that runs out of memory, which another process may be using, runs whole.
 
 Dropping results and running again is safe, since nothing is written until the results are gathered.
 """
@@ -37,6 +38,14 @@ class SplitFailed(Exception):
         self.fallback = fallback
 
 
+class SplitTooLarge(Exception):
+    """A split call ran out of memory. It has changed nothing, and its tensors are freed with this error."""
+
+    def __init__(self, full_gpus: tuple[int, ...]) -> None:
+        super().__init__(full_gpus)
+        self.full_gpus = full_gpus
+
+
 class PlannedCall(Protocol):
     """One call, as the planner needs it from an engine."""
 
@@ -56,7 +65,7 @@ class PlannedCall(Protocol):
     def run_split(
         self, plan: Verified | Unverified, recorder: PathRecorder | None, *, is_last_try: bool
     ) -> Any:
-        """Raises `SplitFailed`."""
+        """Raises `SplitFailed` or `SplitTooLarge`."""
 
     def run_whole(self, plan: RunWhole, recorder: PathRecorder | None) -> Any: ...
 
@@ -75,6 +84,16 @@ class Planner:
         self.has_written = False
 
     def run(self, call: PlannedCall) -> Any:
+        try:
+            return self._run_by_plan(call)
+        except SplitTooLarge as failure:
+            plan = RunWhole("a GPU has too little free memory", full_gpus=failure.full_gpus)
+        # If this does not fit either, nothing is kept: the script may try again with a smaller batch.
+        result = call.run_whole(plan, None)
+        self._adopt(call, self._entry_for(call), plan)
+        return result
+
+    def _run_by_plan(self, call: PlannedCall) -> Any:
         signature = call.signature()
         cache = self._cache_for(signature)
         exact = cache.exact(signature)
@@ -82,7 +101,7 @@ class Planner:
         plan = entry.plan
         reading = Reading() if plan is None or isinstance(plan, RunWhole) else plan.reading
         if call.reading == Reading() and reading != Reading() and call.use_reading(reading):
-            return self.run(call)  # the chunk sizes, and so the signature, depend on the reading
+            return self._run_by_plan(call)  # the chunk sizes, and so the signature, depend on the reading
         if exact is not None and not cache.branches_on_values:
             return self._run(call, exact)
         if plan is not None:
@@ -145,7 +164,7 @@ class Planner:
             entry.calls += 1
 
         with contextlib.suppress(SplitFailed):
-            return self._run_split(call, entry, plan, PathRecorder(check), is_last_try=False)
+            return self._run_split(call, entry, plan, PathRecorder(check, entry.paths), is_last_try=False)
         raise _OtherKind
 
     @staticmethod
@@ -226,7 +245,7 @@ def _recorder_after_trial(entry: CacheEntry, plan: Verified | Unverified) -> Pat
             entry.paths = {path}
             raise SplitFailed(RunWhole("forward takes a branch that its trial did not reach"))
 
-    return PathRecorder(check)
+    return PathRecorder(check, [plan.code_path])
 
 
 def _is_due_for_a_trial(plan: SplitPlan, calls: int) -> bool:

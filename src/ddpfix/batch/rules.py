@@ -19,7 +19,8 @@ JOINED_RESULT = Rule(
 RUNS_WHOLE = Rule(
     name="runs-whole",
     what="Splitting a call between GPUs would change its result, or the results cannot be joined.",
-    why="Samples depend on each other, as in a contrastive loss or a graph, or forward writes shared state.",
+    why="Samples depend on each other, as in a contrastive loss or a graph, or forward writes shared state. "
+    "A GPU that is too full for a replica, or the capture of a CUDA graph, also prevents a split.",
     example="similarities = queries @ keys.T",
     remedy="Launch with torchrun, where each rank runs its own batch whole.",
     patched=False,

@@ -14,6 +14,7 @@ from ..reporting.locations import is_torch_or_stdlib
 from ..stack import CallStack, Frame
 from ..torch_private.frames import called_module
 from ..torch_private.modules import PACK_SEQUENCE, version_of
+from ..utils.devices import is_capturing
 from ..utils.trees import map_tensors
 from .operands import (
     UPDATE_STATISTICS,
@@ -120,6 +121,8 @@ class DeviceGuard(TorchFunctionMode):
         return True
 
     def _may_move(self, tensor: torch.Tensor) -> bool:
+        if is_capturing():  # a copy would wait for the GPU, and a replay would not repeat it
+            return False
         is_here = tensor.device == self._device
         return self._may_repair(_Cause.NEEDS_CPU if is_here else _Cause.OTHER_DEVICE, tensor.device)
 

@@ -9,6 +9,7 @@
 
 import contextlib
 import functools
+import re
 import threading
 from collections.abc import Container, Sequence
 from typing import Any
@@ -20,27 +21,28 @@ from ..batch import advice
 from ..batch.chunk import ChunkResult, in_threads, run_chunk
 from ..batch.code_path import PathRecorder
 from ..batch.draws import CallDraws, ReplicaDraws, distinct_gpu_noise, watching_host_draws
+from ..batch.errors import drop_frames, ends_use_of_gpus, is_out_of_memory
 from ..batch.gather.guessed import GuessingGatherer
 from ..batch.gather.learned import RuleGatherer
 from ..batch.gather.ops import CannotGather
 from ..batch.gather.reductions import ReductionTrace
 from ..batch.gather.writes import GatheredWrites, gather_writes, written_tensors
 from ..batch.plan import Basis, RunWhole, SplitPlan, Unverified, Verified
-from ..batch.planner import Planner, SplitFailed
-from ..batch.rules import TRIAL_SPLIT, UNCOMPILED_REPLICAS
+from ..batch.planner import Planner, SplitFailed, SplitTooLarge
+from ..batch.rules import RUNS_WHOLE, TRIAL_SPLIT, UNCOMPILED_REPLICAS
 from ..batch.scatter import Arguments, Reading, Scatter
 from ..batch.signature import CallSignature, signature_of
 from ..batch.trial.trial import run_trial
 from ..batch_norm.replicas import ReplicaBarrier, statistics_undone_on_error
 from ..replicas.building import keep_unused_gradients_none, replicas_of
-from ..replicas.replica import ALL_PATHS, Attached, making_replicas
-from ..reporting import Layout
+from ..replicas.replica import ALL_PATHS, Attached, making_replicas, paths_to_watch
+from ..reporting import Layout, calling_line
 from ..reporting.locations import line_of
 from ..torch_private.frames import is_in_compiled_call
 from ..torch_private.modules import caches_parametrizations, is_lazy
 from ..unsupported import find_unsupported
 from ..utils.compiling import uncompiled
-from ..utils.devices import move_inputs
+from ..utils.devices import is_capturing, move_inputs
 from ..utils.subclassing import bound_member
 from ..utils.trees import tensors_in
 from ..wrapping import without_compiled_wrappers
@@ -80,12 +82,27 @@ class DataParallelEngine(Engine):
         gpus = self._placement.place_for(call)
         idle = self._placement.reason_for_one_gpu(call) if len(gpus) > 1 else None
         self.usage.expect(len(gpus) if idle is None else 1)
-        if len(gpus) > 1 and idle is None:
+        if len(gpus) > 1 and idle is None and is_capturing():
+            self.usage.count(1, len(gpus))
+            self._warn_of_capture(gpus[0])
+        elif len(gpus) > 1 and idle is None:
             call.devices, self._has_run_forward = gpus, False
             return True
         if idle is not None:
             self.usage.count(1, len(gpus), idle)
         return False
+
+    def _warn_of_capture(self, gpu: torch.device) -> None:
+        """A graph records one stream and is replayed without Python, so it can hold no replicas."""
+        self.context.reporter.advise(
+            RUNS_WHOLE.finding(
+                "",
+                calling_line(),
+                problem="A CUDA graph is being captured.",
+                action="this call, and so each replay, runs whole on the first GPU.",
+                fix=f"launch with torchrun, or say that one GPU is enough with device_ids=[{gpu.index}]",
+            )
+        )
 
     def covers_inner_calls(self, call: Call) -> bool:
         return call.is_forward
@@ -212,7 +229,7 @@ class _SplitCall:
 
     def adopt(self, plan: SplitPlan) -> SplitPlan:
         return advice.report_and_choose(
-            self._reporter, self._call.model, self._scatter, plan, self._options.skip
+            self._reporter, self._call.model, self._scatter, plan, self._options.skip, self._call.devices
         )
 
     def run_whole(self, plan: RunWhole, recorder: PathRecorder | None) -> Any:
@@ -242,11 +259,17 @@ class _SplitCall:
         # The first replica updates the model's own running statistics, and its results may yet be dropped.
         may_be_dropped = self._options.sync_batch_norm or recorder is not None
         with statistics_undone_on_error(call.model) if may_be_dropped else contextlib.nullcontext():
-            chunks = self._run_replicas(plan, devices, draws, recorder)
-            self._check_errors(chunks, must_raise=is_last_try and isinstance(plan, Unverified))
-            if recorder is not None:
-                recorder.finish(site for each in draws for site in each.host_sites())
-            result, writes = self._gather(chunks, plan)
+            try:
+                with distinct_gpu_noise(devices):
+                    chunks = self._run_replicas(plan, devices, draws, recorder)
+                    self._check_errors(chunks, must_raise=is_last_try and isinstance(plan, Unverified))
+                if recorder is not None:
+                    recorder.finish(site for each in draws for site in each.host_sites())
+                result, writes = self._gather(chunks, plan)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise SplitTooLarge(_full_gpus(error, devices)) from None
         self._planner.apply(writes, call.model)
         call_draws.advance(draws)
         self.written_tensors = written_tensors(writes)
@@ -268,6 +291,8 @@ class _SplitCall:
             inputs = list(tensors_in((call.args, call.kwargs)))
             for position in verified.inputs_given_gradients:
                 inputs[position].requires_grad_()
+        written = plan.written_tensors
+        written = paths_to_watch(call.model, devices[0]) if written is ALL_PATHS else written
         jobs = []
         barrier = ReplicaBarrier(len(devices)) if self._options.sync_batch_norm else None
         try:
@@ -275,7 +300,7 @@ class _SplitCall:
                 roots = replicas_of(call.model, devices)
                 keep_unused_gradients_none(roots[0], len(roots))
                 for index, (root, device) in enumerate(zip(roots, devices, strict=True)):
-                    role = Attached(index, plan.written_tensors, is_observed)
+                    role = Attached(index, written, is_observed)
                     replica = patcher.repair(root, device, self.located, role, draws[index].substitutes)
                     args, kwargs = self._scatter.chunk(index, replica)
                     forward = functools.partial(bound_member(root, call.method), *args, **kwargs)
@@ -287,24 +312,33 @@ class _SplitCall:
                     job = functools.partial(job, may_suspend_modes=bool(verified) and not recorder)
                     jobs.append(functools.partial(barrier.run, index, job) if barrier else job)
         except (RuntimeError, AssertionError, IndexError) as error:  # torch cannot replicate this model
+            if is_out_of_memory(error):
+                raise
             return [ChunkResult(devices[0], error=error)]
-        with self._eager(), distinct_gpu_noise(devices):
+        with self._eager():
             return in_threads(jobs, devices)
 
     def _check_errors(self, chunks: list[ChunkResult], must_raise: bool) -> None:
         """A replica's error may come from the split, so it leads to a new trial where it can."""
-        error = next((chunk.error for chunk in chunks if chunk.error is not None), None)
-        if error is None:
+        errors = [chunk.error for chunk in chunks if chunk.error is not None]
+        if not errors:
             return
+        full_gpus = tuple(chunk.device.index for chunk in chunks if is_out_of_memory(chunk.error))
+        for chunk in chunks:
+            chunk.error = None  # its traceback leads back to the chunk
         chunks.clear()
-        is_fatal = not isinstance(error, Exception) or isinstance(error, torch.cuda.OutOfMemoryError)
-        if must_raise or is_fatal or not self._may_try:
+        # After an assert, every replica fails at whatever it does next.
+        errors.sort(key=lambda error: (_is_fatal(error), line_of(error) is not None), reverse=True)
+        if _is_fatal(errors[0]) or (not full_gpus and (must_raise or not self._may_try)):
             try:
-                raise error
+                raise errors[0]
             finally:
-                del error  # this frame is in its traceback
-        reason = f"a replica raised {type(error).__name__}: {error}"
-        raise SplitFailed(RunWhole(reason, location=line_of(error)))
+                errors.clear()  # this frame is in its traceback
+        reason = f"a replica raised {type(errors[0]).__name__}: {errors[0]}"
+        fallback = RunWhole(reason, location=line_of(errors[0]))
+        for error in errors:
+            drop_frames(error)
+        raise SplitTooLarge(full_gpus) if full_gpus else SplitFailed(fallback)
 
     def _gather(
         self, chunks: Sequence[ChunkResult], plan: Verified | Unverified
@@ -331,3 +365,13 @@ class _SplitCall:
         """Compiled functions are bound to the model's own weights, so replicas must run them uncompiled."""
         has_stance = self.located.plan.is_compiled and hasattr(torch.compiler, "set_stance")
         return torch.compiler.set_stance("force_eager") if has_stance else contextlib.nullcontext()
+
+
+def _is_fatal(error: BaseException) -> bool:
+    return not isinstance(error, Exception) or ends_use_of_gpus(error)
+
+
+def _full_gpus(error: BaseException, devices: Sequence[torch.device]) -> tuple[int, ...]:
+    """torch's allocator names the GPU. If the driver raised, a GPU has no room even for a context."""
+    named = re.search(r"\bGPU (\d+)", str(error))
+    return (int(named[1]),) if named else tuple(device.index for device in devices[1:])

@@ -23,10 +23,11 @@ from ..batch_norm.mode import BatchNormMode
 from ..batch_norm.replicas import ReplicaBarrier, UnreachablePart
 from ..replicas.building import keep_unused_gradients_none
 from ..replicas.plan import LocatedModel
-from ..replicas.replica import ALL_PATHS, Attached
+from ..replicas.replica import Attached, paths_to_watch
 from ..reporting import Layout
 from ..stack import CallStack
 from ..torch_private.frames import replicating_wrapper
+from ..utils.devices import is_capturing
 from ..utils.trees import map_tensors
 from .base import Call, Engine, EngineContext
 
@@ -43,6 +44,7 @@ class ReplicaGroup:
         self.dim = wrapper.dim if wrapper is not None else 0
         # A prepared model that is only a part of the wrapped one may be called again in the same replica.
         self.is_called_once = wrapper is not None and wrapper.module is located.model
+        self.is_captured = is_capturing()
         self.size = 0
         self.has_started = False
         self._finished: dict[int, FinishedChunk] = {}
@@ -106,6 +108,8 @@ class ExternalDataParallelEngine(Engine):
     def run(self, call: Call) -> Any:
         group, index = vars(call.model).pop(REPLICA_INDEX)
         group.has_started = True
+        if group.is_captured:  # finding writes and trying the split both wait for the GPUs
+            return call.run_plain()
         with self._batch_norm(call, group, index):
             chunk = self._run_replica(call, group, index)
             if chunk.error is not None:
@@ -126,13 +130,13 @@ class ExternalDataParallelEngine(Engine):
 
     def _run_replica(self, call: Call, group: ReplicaGroup, index: int) -> ChunkResult:
         patcher, is_observed = self._context.patcher, group.call_number <= _OBSERVED_CALLS
-        written = ALL_PATHS if group.call_number == 1 else self._splits.written_tensors
+        device = torch.device("cuda", torch.cuda.current_device())
+        is_first = group.call_number == 1
+        written = paths_to_watch(group.located.model, device) if is_first else self._splits.written_tensors
         role = Attached(index, written, is_observed, is_detached=not group.modes.is_grad_enabled)
         if index == 0:
             keep_unused_gradients_none(call.model, group.size)
-        replica = patcher.repair(
-            call.model, torch.device("cuda", torch.cuda.current_device()), group.located, role
-        )
+        replica = patcher.repair(call.model, device, group.located, role)
         if not group.is_called_once:
             replica.cycle_breakers.clear()
         trace = ReductionTrace() if is_observed or self._splits.needs_trace else None

@@ -18,7 +18,7 @@ from ..stack import CallStack
 from ..torch_private.frames import is_in_checkpoint
 from ..torch_private.modules import is_transformed
 from ..unsupported import find_unsupported
-from ..utils.devices import device_of, is_capturing, move_model
+from ..utils.devices import device_of, move_model
 from ..utils.trees import tensors_in
 from .base import Call
 from .gpu_usage import Idle
@@ -86,8 +86,6 @@ class LocalPlacement:
             return Idle(
                 "a framework or a wrapper chose one device", 'launch with torchrun, or pass strategy="dp"'
             )
-        if is_capturing():  # a graph records one GPU's work, and a trial would read values
-            return Idle("a CUDA graph captures it")
         if is_transformed():
             return Idle("it runs under a torch.func transform")
         if is_in_checkpoint(call.caller):  # which replays the dropout of its inputs' GPU only

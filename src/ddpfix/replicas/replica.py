@@ -66,6 +66,16 @@ class _AllPaths:
 
 
 ALL_PATHS = _AllPaths()
+_SPARE_SHARE = 1 / 16  # of a GPU's memory
+
+
+def paths_to_watch(model: nn.Module, device: torch.device) -> Container[str]:
+    """For a first call. Watching a weight's values takes a copy of it, which stock DataParallel does without.
+
+    Where that might not fit, writes are found only by version counters and by what the bytecode names.
+    """
+    size = sum(each.numel() * each.element_size() for each in model.parameters())
+    return ALL_PATHS if size <= _SPARE_SHARE * torch.cuda.get_device_properties(device).total_memory else ()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 from torch.fx import _symbolic_trace
+from torch.nn.parallel._functions import Gather
 from torch.nn.parallel.replicate import _broadcast_coalesced_reshape
 from torch.overrides import TorchFunctionMode
 
@@ -54,6 +55,24 @@ def broadcast(tensors: list[torch.Tensor], devices: Sequence[torch.device], *, d
     """The tensors' copies on each GPU, through torch's own Broadcast."""
     copies = _broadcast_coalesced_reshape(tensors, [device.index for device in devices], detach)
     return copies or [[] for _ in devices]
+
+
+class _GatherWithoutZeros(Gather):
+    """torch's own turns a missing gradient into zeros, which are as large as the result."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:  # type: ignore[override]
+        ctx.set_materialize_grads(False)
+        return Gather.forward(ctx, *args)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:  # type: ignore[override]
+        return (None,) * len(ctx.needs_input_grad) if gradient is None else Gather.backward(ctx, gradient)
+
+
+def gather_along(tensors: Sequence[torch.Tensor], dim: int, device: torch.device) -> torch.Tensor:
+    """Tensors from several GPUs concatenated on one, through torch's own Gather."""
+    return _GatherWithoutZeros.apply(device.index, dim, *tensors)
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:

@@ -8,6 +8,7 @@ from torch.jit import _builtins
 
 COMPILER_PACKAGE = "torch._dynamo"
 OPERATORS_MODULE = "torch._ops"
+ASYNC_ASSERT = "_assert_async"
 # `nn.functional` calls dropout and other operators through this namespace, and not through `torch`.
 FUNCTIONAL_OPERATORS = torch._VF
 

@@ -192,15 +192,16 @@ class Gatherer:
         return map_tensors(self._to_output_device, value)
 
     def leaf_values(self, values: Sequence[Any], old: Any) -> LeafValues:
-        return LeafValues(
-            [self._to_output_device(value) if is_tensor(value) else value for value in values],
-            self.sizes,
-            old,
-        )
+        values = [self._keeping_replicas_alive(value) if is_tensor(value) else value for value in values]
+        return LeafValues(values, self.sizes, old, self.device if self.device.type == "cuda" else None)
 
-    def _to_output_device(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _keeping_replicas_alive(self, tensor: torch.Tensor) -> torch.Tensor:
         for chunk_result in self.chunks:
             tensor = chunk_result.keeping_replica_alive(tensor)
+        return tensor
+
+    def _to_output_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = self._keeping_replicas_alive(tensor)
         return tensor.to(self.device) if tensor.is_cuda else tensor
 
     def _override(self, path: str) -> int | str | None:

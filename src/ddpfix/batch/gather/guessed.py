@@ -80,7 +80,7 @@ class GuessingGatherer(Gatherer):
         args = [each.arguments[0] for each in scalars]
         is_division = "div" in getattr(scalars[0].function, "__name__", "") and len(args[0]) == 2
         if is_division and type(args[0][1]) is int and getattr(args[0][0], "reduction", None) == "sum":
-            parts = self.leaf_values([each.value for each in scalars], ABSENT)
+            parts = self.leaf_values([each.value for each in scalars], ABSENT).on_one_gpu()
             return ops.counted_mean(parts._replace(counts=[each[1] for each in args]))
         try:
             return self.recomputed(scalars, path, whole)

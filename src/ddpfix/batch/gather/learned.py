@@ -119,11 +119,7 @@ class LearningGatherer(Gatherer):
         for op in (*implied, *ops.candidates(parts, whole)):
             if (ops.same in results and op in _IMPLIED_BY_SAME) or op not in (known or [op]):
                 continue
-            try:
-                result = ops.attempt(op, parts)
-            except CannotGather:
-                continue
-            if self.agrees(result, whole):
+            if (result := self._if_right(op, parts, whole)) is not UNKNOWN:
                 results[op] = result
                 if op in implied:
                     break
@@ -133,6 +129,18 @@ class LearningGatherer(Gatherer):
         self.rules.leaves[path] = tuple(results)
         self.rules.may_be_chance |= ops.mean in results
         return next(iter(results.values()))
+
+    def _if_right(self, op: GatherOp, parts: LeafValues, whole: Any) -> Any:
+        """What `op` gives, if that is the one-device value, and else UNKNOWN."""
+        if isinstance(op, ops.Concatenate | ops.Interleave) and ops.are_plain([*parts.values, whole], op.dim):
+            # Part by part, since a second copy of a large result may not fit.
+            pairs = op.paired(parts, whole.detach())
+            return whole.detach() if pairs and all(self.agrees(*pair) for pair in pairs) else UNKNOWN
+        try:
+            result = ops.attempt(op, parts)
+        except CannotGather:
+            return UNKNOWN
+        return result if self.agrees(result, whole) else UNKNOWN
 
     def sequence(self, values: Sequence[Any], path: str, whole: Any) -> Any:
         if whole and len(whole) == sum(map(len, values)):

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ...replicas.writes import ABSENT
+from ...torch_private.modules import gather_along
 from ..closeness import are_close
+from ..errors import ends_use_of_gpus, is_out_of_memory
 
 _ROUNDING = 2e-6
 CHANGES = "it changes when the call is split"
@@ -27,10 +29,17 @@ class CannotGather(Exception):
 class LeafValues(NamedTuple):
     """One leaf's value in each replica, in the order of the chunks."""
 
-    values: Sequence[Any]  # tensors are on one device by now
+    values: Sequence[Any]  # `attempt` brings the tensors to one GPU
     sizes: Sequence[int]  # of the chunks
     old: Any = ABSENT  # where forward wrote: the value before
+    gpu: torch.device | None = None  # where the result belongs
     counts: Sequence[Any] | None = None  # where the values are means: what each is a mean over
+
+    def on_one_gpu(self) -> "LeafValues":
+        values = self.values
+        return self._replace(
+            values=[each.to(self.gpu) if self.gpu and _is_on_gpu(each) else each for each in values]
+        )
 
 
 GatherOp = Callable[[LeafValues], Any]
@@ -38,6 +47,10 @@ GatherOp = Callable[[LeafValues], Any]
 
 def is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
+
+
+def _is_on_gpu(value: Any) -> bool:
+    return is_tensor(value) and value.is_cuda
 
 
 def _numeric(values: Sequence[Any]) -> Sequence[Any]:
@@ -145,6 +158,13 @@ class Concatenate:
             raise CannotGather("it is not a tensor in every replica")
         return torch.cat(values if self.fill is None else self._padded(values), self.dim)
 
+    def paired(self, parts: LeafValues, whole: torch.Tensor) -> list[tuple[Any, Any]]:
+        """Each part with its view of `whole`. Empty if their lengths do not add up."""
+        lengths = [each.shape[self.dim] for each in parts.values]
+        if sum(lengths) != whole.shape[self.dim]:
+            return []
+        return list(zip(whole.split(lengths, self.dim), parts.values, strict=True))
+
     def _padded(self, values: list[torch.Tensor]) -> list[torch.Tensor]:
         longest = [max(lengths) for lengths in zip(*(value.shape for value in values), strict=True)]
         padded = []
@@ -181,16 +201,38 @@ class Interleave:
         steps = [value.unflatten(self.dim, (-1, size)) for value, size in chunks]
         return torch.cat(steps, self.dim + 1).flatten(self.dim, self.dim + 1)
 
+    def paired(self, parts: LeafValues, whole: torch.Tensor) -> list[tuple[Any, Any]]:
+        """As in `Concatenate`."""
+        steps, rest = divmod(whole.shape[self.dim], sum(parts.sizes))
+        if rest or [each.shape[self.dim] for each in parts.values] != [steps * size for size in parts.sizes]:
+            return []
+        views = whole.unflatten(self.dim, (steps, -1)).split(list(parts.sizes), self.dim + 1)
+        return [
+            (view, part.unflatten(self.dim, (steps, -1)))
+            for view, part in zip(views, parts.values, strict=True)
+        ]
+
 
 CONCATENATIONS = (Concatenate, UnsqueezeAndConcatenate, Interleave)
 
 
+def are_plain(values: Sequence[Any], dim: int) -> bool:
+    """Whether these are dense GPU tensors that differ only in their length along `dim`."""
+    if not all(type(each) is torch.Tensor and each.is_cuda and not each.is_nested for each in values):
+        return False
+    if not all(each.layout is torch.strided and 0 <= dim < each.dim() for each in values):
+        return False
+    return len({(each.shape[:dim], each.shape[dim + 1 :], each.dtype) for each in values}) == 1
+
+
 def attempt(op: GatherOp, parts: LeafValues) -> Any:
     try:
-        return op(parts)
-    except torch.cuda.OutOfMemoryError:
-        raise
+        if parts.gpu is not None and isinstance(op, Concatenate) and are_plain(parts.values, op.dim):
+            return gather_along(parts.values, op.dim, parts.gpu)  # it needs room for the result only
+        return op(parts.on_one_gpu())
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+        if is_out_of_memory(error) or ends_use_of_gpus(error):
+            raise
         raise CannotGather(f"the replicas' values do not fit together ({error})") from None
 
 
@@ -204,12 +246,14 @@ def candidates(parts: LeafValues, whole: Any) -> Iterator[GatherOp]:
         yield from (same, mean, total, accumulated, largest, smallest, root_sum_of_squares, overlaid)
         return
     for dim in range(len(shapes[0])):
-        yield Concatenate(dim)
-        if is_tensor(whole) and whole.shape[dim] > sum(parts.sizes):
+        adds_up = sum(sum(shape[dim : dim + 1]) for shape in shapes[1:]) == shapes[0][dim]
+        if adds_up:
+            yield Concatenate(dim)
+        if adds_up and is_tensor(whole) and whole.shape[dim] > sum(parts.sizes):
             yield Interleave(dim)
         if is_tensor(whole) and 1 in parts.sizes:
             yield UnsqueezeAndConcatenate(dim)
-        if is_tensor(whole) and (fill := _fill_of(parts.values, whole, dim)) is not None:
+        if adds_up and is_tensor(whole) and (fill := _fill_of(parts.values, whole, dim)) is not None:
             yield Concatenate(dim, fill)
 
 

@@ -18,10 +18,11 @@ from ...reporting import calling_line
 from ...stack import CallStack
 from ...torch_private.frames import is_converting_module
 from ...utils.trees import ATOMS
+from ..bounds import check_operands
 from ..closeness import TOLERANCES
 from ..draws import DROPOUTS, ReplicaDraws
 from ..errors import NotForReplicas
-from .bounds import check_indices
+from .choices import Choices
 from .layers import LayerOutputs
 from .noise import DRAWS, FixedNoise
 
@@ -73,6 +74,7 @@ class DeterministicMode(TorchFunctionMode):
         self.weights: Mapping[int, int] = {}  # each weight's number, by the id of the replica's copy
         self.tolerance = 0.0
         self.noise: FixedNoise = FixedNoise(samples, whole.noise if whole else None)
+        self.choices: Choices = Choices(samples, whole.choices if whole else None)
         self.statistics: list[Any] = []  # the variance, the mean and the count of each batch norm
         self.changes_gradients = False  # forward hooks a tensor, or computes with one that it has detached
         self.reads_values = False  # the model's own code turns a tensor into a Python number
@@ -99,6 +101,7 @@ class DeterministicMode(TorchFunctionMode):
             hold_during_recomputation(self, CallStack())
         was_trained = bool(args) and id(args[0]) in self.weights and args[0].requires_grad
         result = self._call(func, name, args, kwargs)
+        result = self.choices.settle(func, args, kwargs, result, self.tolerance)
         self.freezes_weights |= was_trained and not args[0].requires_grad
         self._record(name, operands_of(args, kwargs), result)
         return result
@@ -148,7 +151,7 @@ class DeterministicMode(TorchFunctionMode):
             if self._is_in_forward:
                 self._draws.log_replaced(name, noise, generator)
             return noise
-        check_indices(name, args, kwargs)
+        check_operands(name, args, kwargs)
         if name in _RECURRENT:
             args = tuple(0.0 if type(each) is float else each for each in args)
         elif name in ("multi_head_attention_forward", "rrelu"):

@@ -8,6 +8,7 @@ import torch
 
 from ...utils.trees import tensors_in
 from ..closeness import are_close
+from ..errors import ends_use_of_gpus
 from ..gather.learned import GatherRules, RuleGatherer
 from ..scatter import Scatter
 from .runner import TrialRun, TrialRunner
@@ -37,15 +38,20 @@ def compare_gradients(
     try:
         whole = _run(runner, scatter, None)
         _backward(whole.chunk.result, whole)
+        expected = _summed([whole])
+        for weight in whole.weights:
+            weight.grad = None
         runs = [_run(runner, scatter, index) for index in range(len(scatter.sizes))]
         gatherer = RuleGatherer([run.chunk for run in runs], scatter.sizes, overrides, rules)
         _backward(gatherer.gather([run.chunk.result for run in runs], "output"), whole)
+        tolerance = min(_SLACK * rules.tolerance, _LOOSEST)
+        return GradientsMatch() if are_close(_summed(runs), expected, tolerance) else GradientsDiffer()
     except Exception as error:  # the model's own backward may raise anything
+        if ends_use_of_gpus(error):
+            raise
         return Inconclusive(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
     finally:
         runner.restore()
-    tolerance = min(_SLACK * rules.tolerance, _LOOSEST)
-    return GradientsMatch() if are_close(_summed(runs), _summed([whole]), tolerance) else GradientsDiffer()
 
 
 def _run(runner: TrialRunner, scatter: Scatter, index: int | None) -> TrialRun:

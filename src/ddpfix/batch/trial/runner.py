@@ -13,6 +13,8 @@ from ...replicas.building import isolated_copy
 from ...replicas.plan import LocatedModel
 from ...replicas.replica import Isolated, making_replicas
 from ...replicas.shared_state import SharedState
+from ...reporting import Location
+from ...reporting.locations import line_of
 from ...stack import CallStack
 from ...utils.random_state import DeviceRandomState
 from ...utils.subclassing import bound_member
@@ -20,7 +22,7 @@ from ...utils.trees import tensors_in
 from ..chunk import ChunkResult, in_threads, run_chunk
 from ..code_path import PathRecorder
 from ..draws import CallDraws, DrawPlan, ReplicaDraws
-from ..errors import NotForReplicas
+from ..errors import NotForReplicas, drop_frames, ends_use_of_gpus
 from ..gather.reductions import ReductionTrace
 from ..scatter import Scatter
 from .deterministic import DeterministicMode
@@ -40,6 +42,7 @@ class TrialRun:
     weights: list[torch.Tensor] = field(default_factory=list)
     inputs_given_gradients: tuple[int, ...] = ()  # by position among the call's tensors
     used_generators: frozenset[torch.device] = frozenset()  # the devices whose own generator it advanced
+    error_line: Location | None = None  # `chunk.error` has no traceback
 
     def layer_rows(self, plan: DrawPlan) -> dict[RowsKey, torch.Tensor]:
         """The layers' outputs, up to the first draw that rightly differs between the whole and a chunk."""
@@ -98,10 +101,26 @@ class TrialRunner:
             self._run(run, scatter, index, keeps_activations)
         except Exception as error:
             run.chunk.error = error
+        _raise_if_fatal(run.chunk.error, is_chunk=index is not None)
+        if run.chunk.error is not None:
+            run.error_line = line_of(run.chunk.error)
+            drop_frames(run.chunk.error)
+            run.chunk, run.weights = ChunkResult(device, error=run.chunk.error), []
+        elif not keeps_activations:
+            self._release_weights(run.chunk)
         run.used_generators = before.changed_devices()
         if (name := self.restore() or self.shared.written_copy(run.chunk.writes.values())) is not None:
             run.chunk.error = NotForReplicas(f"forward writes {name}, which all replicas would share")
         return run
+
+    def _release_weights(self, chunk: ChunkResult) -> None:
+        """Let the copies that forward did not write share the model's memory, so that the next run fits."""
+        written = {id(write.holder) for write in chunk.writes.values()} | self._initial_values.keys()
+        for weight in self.model.parameters():
+            copy = chunk.tracked.get(id(weight))
+            is_plain = type(weight) is nn.Parameter and not weight.is_inference()
+            if copy is not None and is_plain and id(weight) not in written:
+                copy.data = weight.data
 
     def restore(self) -> str | None:
         """Undo the last run. Returns the name of something it wrote that replicas could not share."""
@@ -146,6 +165,19 @@ class TrialRunner:
             for position, (each, had) in enumerate(inputs)
             if each.requires_grad and each.is_leaf and not had
         )
+
+
+def _raise_if_fatal(error: BaseException | None, *, is_chunk: bool) -> None:
+    if error is None or isinstance(error, NotForReplicas):
+        return
+    if is_chunk and ends_use_of_gpus(error):
+        raise RuntimeError(
+            "ddpfix: a kernel failed on one chunk of the batch, in a trial of splitting the call, and CUDA "
+            "cannot recover from that. The kernel may have been given indices into the whole batch. Pass "
+            'strategy="none", or launch with torchrun.'
+        ) from error
+    if not isinstance(error, Exception) or ends_use_of_gpus(error):
+        raise error
 
 
 def _no_activations() -> contextlib.AbstractContextManager[None]:

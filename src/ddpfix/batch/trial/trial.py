@@ -1,6 +1,7 @@
 """Runs one call whole and split, on isolated replicas, and decides from the results how such calls run."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,11 +10,10 @@ import torch
 from ...inspection.kinds import is_library_class
 from ...patches.patcher import Patcher
 from ...replicas.plan import LocatedModel
-from ...reporting.locations import line_of
 from ...utils.trees import tensors_in
 from ..closeness import TOLERANCES, are_close
 from ..draws import DrawPlan
-from ..errors import NotForReplicas
+from ..errors import NotForReplicas, is_out_of_memory
 from ..gather.guessed import GuessingGatherer
 from ..gather.learned import LearningGatherer
 from ..gather.ops import CHANGES, CannotGather
@@ -46,9 +46,23 @@ def run_trial(
     """
     if reason := hazards.before_running(located):
         return RunWhole(reason)
-    with without_tf32():
+    with without_tf32(), _until_out_of_memory():
         runner = TrialRunner(patcher, located, method, devices, scatter, syncs_batch_norm)
         return _Trial(patcher, runner, devices, scatter, gather).decide(tries_other_readings)
+    torch.cuda.empty_cache()  # cuBLAS and cuDNN cannot use what torch's allocator keeps
+    return Unverified(
+        Basis.INCONCLUSIVE, "the trial did not fit in the GPU's memory", reading=scatter.reading
+    )
+
+
+@contextlib.contextmanager
+def _until_out_of_memory() -> Iterator[None]:
+    """Ends the block at that error. The tensors that its frames hold are freed with it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
 
 
 class _Trial:
@@ -65,8 +79,8 @@ class _Trial:
         self._patcher, self._runner, self._devices = patcher, runner, devices
         self._scatter, self._overrides = scatter, gather
         self._keeps_activations = False
-        self._whole = runner.run(scatter, None)
-        if not isinstance(self._whole.chunk.error, torch.cuda.OutOfMemoryError | NotForReplicas | None):
+        self._whole = self._run(scatter, None)
+        if not isinstance(self._whole.chunk.error, NotForReplicas | None):
             self._keeps_activations = True  # forward may take gradients of its own
             self._whole = self._run(scatter, None)
         self._tolerance = self._whole.mode.tolerance or TOLERANCES[torch.float32]
@@ -80,18 +94,25 @@ class _Trial:
         ):
             return plan
         for scatter in other_readings(self._scatter) if tries_other_readings else ():
-            if isinstance(other := self._check(scatter), Verified) and not other.repeats_work:
-                return other
+            with _until_out_of_memory():
+                if isinstance(other := self._check(scatter), Verified) and not other.repeats_work:
+                    return other
         return replace(plan, is_provisional=bool(self._whole.chunk.writes))
 
     def _run(self, scatter: Scatter, index: int | None, device: torch.device | None = None) -> TrialRun:
-        return self._runner.run(scatter, index, device, keeps_activations=self._keeps_activations)
+        """Raises if it runs out of memory on the first GPU. Another GPU that is full is left out."""
+        run = self._runner.run(scatter, index, device, keeps_activations=self._keeps_activations)
+        if not is_out_of_memory(run.chunk.error):
+            return run
+        if run.chunk.device == self._devices[0]:
+            raise torch.cuda.OutOfMemoryError(str(run.chunk.error))
+        return self._run(scatter, index, self._devices[0])
 
     def _refusal(self) -> SplitPlan | None:
         """What the run with the whole batch alone decides."""
         whole = self._whole
         if (error := whole.chunk.error) is not None:
-            plan = self._after_error(error, "a replica with the whole batch")
+            plan = self._after_error(whole, "a replica with the whole batch")
             may_pass_later = isinstance(plan, RunWhole) and not isinstance(error, NotForReplicas)
             return replace(plan, is_provisional=may_pass_later)
         if whole.used_generators - {self._devices[0]}:
@@ -114,18 +135,21 @@ class _Trial:
                 is_users = index and not is_library_class(type(error))
                 if is_users and not self._run(scatter, index, self._devices[0]).chunk.error:
                     return Unverified(Basis.FORWARD_RAISES, reading=scatter.reading)
-                return self._after_error(error, "a replica")
+                return self._after_error(runs[-1], "a replica")
         draws = DrawPlan.of(self._whole.draws, [run.draws for run in runs])
         rows = [run.layer_rows(draws) for run in (self._whole, *runs)]
         layers = compare_layers(rows[0], rows[1:], self._tolerance)
+        mismatch = RunWhole(CHANGES, "output")
         try:
-            plan = self._learn(scatter, runs, draws)
+            # A difference that has been seen stands, whether or not there is room to see more.
+            with _until_out_of_memory() if layers is Layers.DIFFERENT else contextlib.nullcontext():
+                plan = self._learn(scatter, runs, draws)
         except CannotGather as failure:
             mismatch = RunWhole(failure.reason, failure.path)
         else:
             if layers is not Layers.DIFFERENT:
+                runs.clear()
                 return self._with_gradients_checked(scatter, plan, layers)
-            mismatch = RunWhole(CHANGES, "output")
         if not self._has_the_wholes_shapes(scatter, runs):
             return mismatch
         unverified = Unverified(Basis.OVERRIDE, reading=scatter.reading, draws=draws)
@@ -181,13 +205,13 @@ class _Trial:
         gatherer = GuessingGatherer(
             [run.chunk for run in runs], scatter.sizes, self._overrides, dim=scatter.dim
         )
-        try:
-            with torch.no_grad():
-                result = gatherer.gather([run.chunk.result for run in runs], "output")
-        except CannotGather:
-            return False
-        shapes = [[each.shape for each in tensors_in(value)] for value in (result, self._whole.chunk.result)]
-        return shapes[0] == shapes[1]
+        with contextlib.suppress(CannotGather), _until_out_of_memory(), torch.no_grad():
+            result = gatherer.gather([run.chunk.result for run in runs], "output")
+            shapes = [
+                [each.shape for each in tensors_in(value)] for value in (result, self._whole.chunk.result)
+            ]
+            return shapes[0] == shapes[1]
+        return False
 
     def _has_noise_for_each_sample(self, draws: DrawPlan) -> bool:
         return bool(self._whole.used_generators) or not draws.per_sample.isdisjoint(
@@ -206,17 +230,11 @@ class _Trial:
         ]
         return other.chunk.error is None and not are_close(values[0], values[1], self._tolerance)
 
-    def _after_error(self, error: BaseException, where: str) -> RunWhole | Unverified:
+    def _after_error(self, run: TrialRun, where: str) -> RunWhole | Unverified:
+        error = run.chunk.error
         if isinstance(error, NotForReplicas):
             return RunWhole(str(error), location=error.location)
-        if not isinstance(error, Exception):
-            raise error
-        reading = self._scatter.reading
-        if isinstance(error, torch.cuda.OutOfMemoryError):
-            return Unverified(
-                Basis.INCONCLUSIVE, "the trial did not fit in the GPU's memory", reading=reading
-            )
         if self._patcher.skips_any:  # the skipped patch may be the cause
-            return Unverified(Basis.FORWARD_RAISES, reading=reading)
+            return Unverified(Basis.FORWARD_RAISES, reading=self._scatter.reading)
         reason = f"{where} raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-        return RunWhole(reason, location=line_of(error))
+        return RunWhole(reason, location=run.error_line)
