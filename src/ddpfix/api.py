@@ -126,4 +126,4 @@ def _add_findings_of_example(found: Report, reporter: Reporter) -> None:
     reporter.ddp_kwargs, reporter.ddp_evidence = found.ddp_kwargs, found.ddp_evidence
     for finding in found.findings:
         if finding.patched or (torch.cuda.device_count() > 1 and not is_one_rank()):
-            reporter.add(finding)
+            reporter.foresee(finding)

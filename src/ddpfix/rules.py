@@ -9,6 +9,7 @@ from .integrations import INTEGRATIONS
 from .known_errors import KNOWN_ERRORS
 from .patches import PATCHES
 from .reporting import Rule
+from .reporting.report import DATA_PARALLEL, DDP
 from .script import rules as script_rules
 from .unsupported import LEFT_AS_IT_IS
 
@@ -31,6 +32,12 @@ SKIPPABLE = (
     UNGATHERED_EVALUATION.name,
     *(name for integration in INTEGRATIONS for name in integration.safeguards),
 )
+# The engine that a kind of finding arises under, where there is only one.
+ENGINE_OF = {
+    **{patch.rule.name: DATA_PARALLEL for patch in PATCHES if patch.is_for_replicas},
+    **{rule.name: DATA_PARALLEL for rule in batch_rules.RULES},
+    **{rule.name: DDP for rule in grad_sync_rules.RULES},
+}
 
 
 def explaining(text: str) -> list[Rule]:

@@ -20,6 +20,7 @@ from .engines.single_device import SingleDeviceEngine
 from .options import Options
 from .replicas.replica import is_in_replica
 from .reporting import Layout, Reporter, debug
+from .rules import ENGINE_OF
 from .stack import CallStack
 from .torch_private.modules import IS_REPLICA, is_tracing
 from .unsupported import find_unsupported
@@ -42,7 +43,9 @@ class Session:
         self.options = options
         self._is_exiting = is_exiting
         self.model: Callable[[], nn.Module | None] = weakref.ref(model, self._on_model_freed)
-        self.reporter = Reporter(type(model).__name__, strict=options.strict, describe=self._describe)
+        self.reporter = Reporter(
+            type(model).__name__, strict=options.strict, describe=self._describe, engine_of=ENGINE_OF
+        )
         self._context = EngineContext(options, self.reporter)
         self._external_dp = ExternalDataParallelEngine(self._context)
         self._data_parallel = DataParallelEngine(self._context)
@@ -130,6 +133,7 @@ class Session:
     def _leave(self, call: Call) -> None:
         self._thread.outer = call.outer
         call.caller.release()
+        self.reporter.after_call()
 
     def _choose_engine(self, call: Call) -> Engine | None:
         """None for a call that runs as the user wrote it."""

@@ -37,6 +37,7 @@ class CapturedSubmodule(Patch):
     """Redirects such references to the replica. The guard covers the routes that only a run shows."""
 
     rule = RULE
+    is_for_replicas = True
     repairs = frozenset({Mismatch.Cause.ORIGINAL_WEIGHT})
 
     def detect(self, graph: ModelGraph) -> Iterator[Finding]:

@@ -40,6 +40,7 @@ class DtypeProbe(Patch):
     """Lists a replica's weights as its parameters, as the model's are."""
 
     rule = RULE
+    is_for_replicas = True
 
     def __init__(self, reporter: Reporter) -> None:
         super().__init__(reporter)

@@ -37,6 +37,7 @@ class LostState(Patch):
     """Tracks what each replica writes, so that the engine can gather it and write it to the model."""
 
     rule = RULE
+    is_for_replicas = True
 
     def detect(self, graph: ModelGraph) -> Iterator[Finding]:
         for function, module, instance in graph.code:

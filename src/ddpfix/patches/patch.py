@@ -20,6 +20,7 @@ class Patch:
     """
 
     rule: ClassVar[Rule]
+    is_for_replicas: ClassVar[bool] = False  # only replicas have the fault, so a rank needs no repair
     # The causes of `Mismatch` that the device guard may repair while this patch is on.
     repairs: ClassVar[frozenset[Mismatch.Cause]] = frozenset()
 

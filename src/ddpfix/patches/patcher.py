@@ -43,7 +43,7 @@ class Patcher:
         graph = ModelGraph(model)
         for patch in self._patches:
             for finding in patch.detect(graph):
-                self._reporter.add(finding)
+                self._reporter.foresee(finding)
         for limit in graph.limits:
             self._reporter.note(f"{limit} What lies beyond is repaired only as a call meets it.")
 

@@ -83,6 +83,16 @@ def calling_line(innermost: FrameType | None = None) -> Location | None:
     return caller and calling_line(caller[1])
 
 
+def users_line() -> Location | None:
+    """Like `calling_line`, but it passes over installed packages, such as the framework that trains."""
+    for frame in stack():
+        file = frame.f_code.co_filename
+        if not is_torch_or_stdlib(file) and not is_installed(file):
+            return Location(file, frame.f_lineno)
+    line = calling_line()
+    return None if line is None or is_installed(line.file) else line
+
+
 def script_thread() -> int:
     """The id of this thread, or on one of autograd's threads, of the thread that waits for it."""
     outermost = deque(stack(), maxlen=1)[0]

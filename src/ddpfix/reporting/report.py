@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from .findings import Finding, printable
 
+DATA_PARALLEL, DDP = "DataParallel", "DistributedDataParallel"
+
 
 def _count(number: int, one: str, many: str) -> str:
     return f"{number} {one if number == 1 else many}"
