@@ -239,6 +239,21 @@ def test_padding_that_first_differs_between_the_chunks_in_a_later_batch_is_notic
     assert run.gpus == {0, 1} and "runs-whole" in run.findings
 
 
+def test_a_draw_for_each_sample_does_not_hide_padding_that_only_the_gradients_show(two_gpus):
+    """torchvision's detectors draw a size for each image, and pad all to the largest."""
+
+    def forward(net, images):
+        widths = [image.shape[1] + int(torch.empty(1).uniform_(0, 1)) for image in images]
+        padded = torch.stack([functional.pad(each, (0, max(widths) - each.shape[1])) for each in images])
+        features = net.first(padded.mT).tanh().mean()
+        return 100 + features / 1000
+
+    def loss(model, index):
+        return 1000 * model([torch.linspace(0, 1, 8 * width).view(8, -1).cuda() for width in (2, 2, 6, 6)])
+
+    whole_with_warning(model_of(forward), loss)
+
+
 def test_custom_operator_with_a_backward_in_python_is_split(two_gpus):
     """torchvision registers `roi_align` in this way."""
 

@@ -137,8 +137,7 @@ class _Trial:
                     return Unverified(Basis.FORWARD_RAISES, reading=scatter.reading)
                 return self._after_error(runs[-1], "a replica")
         draws = DrawPlan.of(self._whole.draws, [run.draws for run in runs])
-        rows = [run.layer_rows(draws) for run in (self._whole, *runs)]
-        layers = compare_layers(rows[0], rows[1:], self._tolerance)
+        layers = self._compare_layers(runs, draws)
         mismatch = RunWhole(CHANGES, "output")
         try:
             # A difference that has been seen stands, whether or not there is room to see more.
@@ -160,6 +159,19 @@ class _Trial:
         ):
             return replace(unverified, basis=Basis.INCONCLUSIVE, reason="the model draws noise of its own")
         return replace(mismatch, forced_split=unverified)
+
+    def _compare_layers(self, runs: list[TrialRun], draws: DrawPlan) -> Layers:
+        """After a draw for each sample the layers may rightly differ, and then they show nothing."""
+
+        def compare(plan: DrawPlan) -> Layers:
+            whole, *chunks = (run.layer_rows(plan) for run in (self._whole, *runs))
+            return compare_layers(whole, chunks, self._tolerance)
+
+        before_draws = compare(draws)
+        if before_draws is Layers.DIFFERENT or not draws.per_sample:
+            return before_draws
+        throughout = compare(DrawPlan())
+        return Layers.INCOMPLETE if throughout is Layers.DIFFERENT else throughout
 
     def _learn(self, scatter: Scatter, runs: list[TrialRun], draws: DrawPlan) -> Verified:
         """Raises `CannotGather` if no rule gives the whole batch's results and writes."""
