@@ -1,9 +1,11 @@
 """CUDA graphs on two ranks."""
 
+import atexit
 import gc
 import weakref
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import ddpfix
@@ -76,6 +78,20 @@ def test_captured_buckets_outlive_a_new_layout():
         return captured() is not None, len(list(instances_of(Buckets)))
 
     assert run_ranks(run, **ON_NCCL) == [(True, 2)] * 2
+
+
+def test_the_group_is_not_destroyed_at_exit_while_a_graph_may_hold_it():
+    def run(rank):
+        torch.cuda.set_device(rank)
+        with on_side_stream():
+            steps = Steps(ddpfix.prepare(stack().cuda()), 2, rank)
+            steps.run(1)
+        steps.run(1, graphed(steps.step))
+        torch.cuda.synchronize()
+        atexit._run_exitfuncs()
+        return dist.is_initialized()
+
+    assert run_ranks(run, **{**ON_NCCL, "group": None}) == [True, True]
 
 
 def test_capturing_the_first_step_is_refused():

@@ -24,6 +24,8 @@ def test_a_convolution_does_not_loosen_the_tolerance(two_gpus):
 
 @pytest.mark.parametrize("precision", ["high", "medium"])
 def test_tf32_is_off_in_the_trial_and_only_there(precision, two_gpus, capsys):
+    torch.backends.cudnn.allow_tf32 = True  # the default, which `gpus` turns off on real ones
+
     def forward(net, x):
         print(len(x), torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision(), end=";")
         return net.first(x)

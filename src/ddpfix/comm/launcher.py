@@ -150,6 +150,10 @@ def _check_gpu_count() -> None:
         )
 
 
+def keep_group_at_exit() -> None:
+    atexit.unregister(_destroy_after_clean_run)
+
+
 def _destroy_after_clean_run() -> None:
     # After an exception, collectives may be in flight, and NCCL would wait for them.
     if has_group() and not hasattr(sys, "last_value"):

@@ -27,6 +27,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from ..comm import launcher
 from ..comm.channel import END_OF_BACKWARD, START_OF_TRAINING, Channel
 from ..reporting import Finding, debug
 from ..torch_private.reducer import collectives_so_far
@@ -156,6 +157,7 @@ class GroupState:
         """When backward ends: average the gradients of every model that any rank reached."""
         if is_capturing():
             self._check_can_capture(reached)
+            launcher.keep_group_at_exit()  # destroying it would wait until the script frees its graph
         channel = self.channel(reached[0])
         # What is launched now overlaps with the wait for the host messages.
         self._launch_prefix(has_joined=has_joined)
