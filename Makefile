@@ -46,7 +46,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/step_size.py
 	$(BIN)/python benchmarks/script_step.py
-	$(BIN)/python benchmarks/drift_check.py --rounds 240
+	$(BIN)/python benchmarks/drift_check.py --rounds 480
 	$(BIN)/python benchmarks/gpu_memory.py
 	for step in ddp_step parallel_step; do \
 		$(BIN)/python benchmarks/$$step.py && \
