@@ -293,6 +293,24 @@ def test_a_choice_that_depends_on_the_batch_still_does(choose):
     assert findings_with_rounding(lambda: Experts(choose), 40, 16) == ["runs-whole"]
 
 
+class Amplifying(nn.Sequential):
+    def __init__(self, depth, mix):
+        super().__init__(*(each for _ in range(depth) for each in (nn.Linear(32, 32), nn.Tanh())))
+        self.mix = mix
+        for layer in list(self)[::2]:
+            nn.init.orthogonal_(layer.weight, gain=2)
+
+    def forward(self, x):
+        return super().forward(x + self.mix * x.roll(1, 0))
+
+
+@pytest.mark.parametrize("dtype, depth", [(torch.bfloat16, 10), (torch.float32, 32)])
+@pytest.mark.filterwarnings("ignore:ddpfix")
+def test_a_model_that_amplifies_rounding_is_split_unless_it_mixes_samples(dtype, depth):
+    assert findings_with_rounding(lambda: Amplifying(depth, 0), 64, 32, dtype=dtype) == []
+    assert findings_with_rounding(lambda: Amplifying(depth, 0.2), 64, 32, dtype=dtype) == ["runs-whole"]
+
+
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
 def test_recurrent_layers_in_tf32_are_split(layer):
     found = findings_with_rounding(lambda: layer(8, 16, 2, batch_first=True), 6, 50, 8, dtype=torch.float32)

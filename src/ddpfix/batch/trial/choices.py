@@ -117,6 +117,8 @@ class Choices:
         whole, samples = choice.chosen, self._samples
         if whole.dim() != own.dim() or whole.dtype != own.dtype:
             return []
+        if len(samples) == batch:  # a second run of the whole batch
+            return [whole] if whole.shape == own.shape else []
         shorter = [each for each in range(own.dim()) if own.shape[each] != whole.shape[each]]
         # With equal shapes, the scores were reduced over the batch. Along `dim`, the samples compete.
         if len(shorter) != 1 or shorter[0] == dim:

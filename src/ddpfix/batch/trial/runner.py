@@ -27,6 +27,7 @@ from ..gather.reductions import ReductionTrace
 from ..scatter import Scatter
 from .deterministic import DeterministicMode
 from .layers import RowsKey
+from .sensitivity import perturb
 
 _NEARLY_ZERO = 1e-3
 
@@ -80,25 +81,26 @@ class TrialRunner:
         *,
         keeps_activations: bool = False,
         is_reseeded: bool = False,
+        perturbed_for: float = 0,
     ) -> TrialRun:
-        """One chunk, or the whole batch for None."""
+        """One chunk, or the whole batch for None. `perturbed_for` is a tolerance: see `sensitivity.py`."""
         device = device or self._devices[index or 0]
         draws = ReplicaDraws(self._draws, 0, device, is_reseeded=is_reseeded)
         mode = DeterministicMode(
             draws,
-            None if index is None else self._whole,
+            None if index is None and not perturbed_for else self._whole,
             scatter.samples(index),
             keeps_activations,
             self._syncs_batch_norm,
         )
-        if index is None and not is_reseeded:
+        if index is None and not is_reseeded and not perturbed_for:
             self._whole = mode
         if is_reseeded:
             self._start.reseed()
         before = DeviceRandomState(self._devices)
         run = TrialRun(ChunkResult(device), mode, draws)
         try:
-            self._run(run, scatter, index, keeps_activations)
+            self._run(run, scatter, index, keeps_activations, perturbed_for)
         except Exception as error:
             run.chunk.error = error
         _raise_if_fatal(run.chunk.error, is_chunk=index is not None)
@@ -128,7 +130,14 @@ class TrialRunner:
         torch.clear_autocast_cache()
         return self.shared.restore()
 
-    def _run(self, run: TrialRun, scatter: Scatter, index: int | None, keeps_activations: bool) -> None:
+    def _run(
+        self,
+        run: TrialRun,
+        scatter: Scatter,
+        index: int | None,
+        keeps_activations: bool,
+        perturbed_for: float,
+    ) -> None:
         patcher, device = self._patcher, run.chunk.device
         substitutes = {**self.shared.array_copies(), **run.draws.substitutes}
         with making_replicas():
@@ -137,6 +146,8 @@ class TrialRunner:
                 root, device, self.shared.located, Isolated(self._initial_values), substitutes
             )
             args, kwargs = scatter.chunk(index, replica)
+        if perturbed_for:
+            perturb(root.parameters(), perturbed_for)
         run.mode.weights = {id(each): number for number, each in enumerate(root.parameters())}
         run.weights = [each for each in root.parameters() if each.requires_grad and each.is_leaf]
         inputs = [(each, each.requires_grad) for each in tensors_in((args, kwargs))]

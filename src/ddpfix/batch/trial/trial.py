@@ -26,6 +26,7 @@ from .gradients import GradientsDiffer, Inconclusive, compare_gradients
 from .layers import Layers, compare_layers
 from .precision import without_tf32
 from .runner import TrialRun, TrialRunner
+from .sensitivity import tolerance_for_rounding
 from .stock_faults import line_of_forward, stock_faults
 
 
@@ -89,6 +90,9 @@ class _Trial:
         if refusal := self._refusal():
             return refusal
         plan = self._check(self._scatter)
+        if isinstance(plan, RunWhole) and plan.reason == CHANGES:
+            with _until_out_of_memory():
+                plan = self._check(self._scatter) if self._widen_tolerance() else plan
         if isinstance(plan, Verified) or (
             isinstance(plan, Unverified) and plan.basis is Basis.FORWARD_RAISES
         ):
@@ -172,6 +176,22 @@ class _Trial:
             return before_draws
         throughout = compare(DrawPlan())
         return Layers.INCOMPLETE if throughout is Layers.DIFFERENT else throughout
+
+    def _widen_tolerance(self) -> bool:
+        """Allow for as much as this model amplifies rounding. Returns whether that is more than before."""
+        before = self._tolerance
+        if self._devices[0].type != "cuda":
+            return False
+        other = self._runner.run(
+            self._scatter, None, keeps_activations=self._keeps_activations, perturbed_for=before
+        )
+        if other.chunk.error is not None:
+            return False
+        ours, theirs = (
+            (run.chunk.result, list(run.layer_rows(DrawPlan()).values())) for run in (other, self._whole)
+        )
+        self._tolerance = tolerance_for_rounding(lambda each: are_close(ours, theirs, each), before)
+        return self._tolerance > before
 
     def _learn(self, scatter: Scatter, runs: list[TrialRun], draws: DrawPlan) -> Verified:
         """Raises `CannotGather` if no rule gives the whole batch's results and writes."""
