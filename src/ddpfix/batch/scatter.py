@@ -49,12 +49,12 @@ class Arguments(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Part:
+class _ArgumentPart:
     """An argument, or something inside one."""
 
     path: str
     value: Any
-    parts: dict[Any, "_Part"] | None = None
+    parts: dict[Any, "_ArgumentPart"] | None = None
     is_named: bool = False  # by `split=`
     is_guessed: bool = True  # neither `split=` nor the reading says how to divide it
     dim: int | None = None  # along which it is split
@@ -88,10 +88,10 @@ class Scatter:
             overrides,
             max_chunks,
         )
-        self._seen: dict[tuple[int, object], _Part] = {}
+        self._seen: dict[tuple[int, object], _ArgumentPart] = {}
         self._matched_overrides: set[str] = set()
         self._roots = [self._read(name, value, 0) for name, value in arguments.named()]
-        self._samples: _Part | None = None  # the list whose items are the samples
+        self._samples: _ArgumentPart | None = None  # the list whose items are the samples
         self.batch_size = self._find_batch_size()
         count = min(max_chunks, self.batch_size)
         self.sizes = tuple(
@@ -139,9 +139,11 @@ class Scatter:
     def unused_overrides(self) -> str:
         return ", ".join(repr(name) for name in self._overrides if name not in self._matched_overrides)
 
-    def _read(self, path: str, value: Any, depth: int) -> _Part:
+    def _read(self, path: str, value: Any, depth: int) -> _ArgumentPart:
         named, read = _longest_prefix(path, self._overrides), _longest_prefix(path, dict(self.reading.dims))
-        part = _Part(path, value, is_named=named is not None, is_guessed=named is None and read is None)
+        part = _ArgumentPart(
+            path, value, is_named=named is not None, is_guessed=named is None and read is None
+        )
         if named is not None:
             self._matched_overrides.add(named)
             part.dim = self._overrides[named]
@@ -185,7 +187,7 @@ class Scatter:
         is_scalar = first.value.numel() == 1 and len(tensors) > 1
         return len(tensors[1].value if is_scalar else first.value)
 
-    def _decide(self, part: _Part, above: tuple[int, ...]) -> Hashable:
+    def _decide(self, part: _ArgumentPart, above: tuple[int, ...]) -> Hashable:
         """Settle whether the part is divided. Returns its structure, and puts the rest in `constants`."""
         value = part.value
         if id(part) in above:
@@ -220,7 +222,7 @@ class Scatter:
         chunks = ([getattr(item, "shape", ()) for item in islice(items, size)] for size in self.sizes)
         return len({tuple(map(max, zip(*shapes, strict=False))) for shapes in chunks}) > 1
 
-    def _has_one_item_to_a_sample(self, part: _Part) -> bool:
+    def _has_one_item_to_a_sample(self, part: _ArgumentPart) -> bool:
         value = part.value
         if _is_array(value):
             return len(value.shape) > 0 and value.shape[0] == self.batch_size and _is_dense(value)
@@ -230,7 +232,7 @@ class Scatter:
         tensors = [] if self.by_item else list(tensors_in(value))
         return not tensors or not all(each.dim() and len(each) == self.batch_size for each in tensors)
 
-    def _can_divide(self, part: _Part) -> bool:
+    def _can_divide(self, part: _ArgumentPart) -> bool:
         if not _is_array(part.value):
             return part.dim == 0 and self._has_one_item_to_a_sample(part)
         if not part.value.shape or not (part.is_named or _has_dim(part)):
@@ -257,7 +259,7 @@ class Scatter:
         count = len(self.arguments.args)
         return tuple(values[:count]), dict(zip(self.arguments.kwargs, values[count:], strict=True))
 
-    def _chunk_of(self, argument: _Part, span: slice, replica: Replica, made: dict[int, Any]) -> Any:
+    def _chunk_of(self, argument: _ArgumentPart, span: slice, replica: Replica, made: dict[int, Any]) -> Any:
         value = argument.value
         if id(argument) in made or id(value) in replica.copies:
             return made.get(id(argument), replica.copies.get(id(value)))
@@ -304,7 +306,7 @@ def _longest_prefix(path: str, names: Mapping[str, object]) -> str | None:
     return max((name for name in names if path == name or path.startswith(f"{name}.")), key=len, default=None)
 
 
-def _looks_like_samples(holder: _Part, first: _Part, tensors: list[_Part]) -> bool:
+def _looks_like_samples(holder: _ArgumentPart, first: _ArgumentPart, tensors: list[_ArgumentPart]) -> bool:
     """Whether a list is one of sequences, images or targets, and not of fields that each hold the batch."""
     items = holder.value
     if type(items) is not list:
@@ -326,7 +328,7 @@ def _constant_of(value: Any) -> Hashable:
     return plain_value(value)
 
 
-def _has_dim(part: _Part) -> bool:
+def _has_dim(part: _ArgumentPart) -> bool:
     return len(part.value.shape) > (part.dim or 0)
 
 
@@ -348,7 +350,7 @@ def _is_dense(value: Any) -> bool:
     return not isinstance(value, torch.Tensor) or (value.layout is torch.strided and not value.is_nested)
 
 
-def _length(argument: _Part) -> int:
+def _length(argument: _ArgumentPart) -> int:
     shape, dim = argument.value.shape, argument.dim or 0
     if not -len(shape) <= dim < len(shape):
         raise ValueError(

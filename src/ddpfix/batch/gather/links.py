@@ -53,7 +53,7 @@ class GatheredTensor(NamedTuple):
     chunks: Sequence[Any]
 
 
-class _Source(NamedTuple):
+class _SourceResult(NamedTuple):
     """What backward needs of a concatenated result. It holds none of the values."""
 
     edges: list[GradientEdge]
@@ -89,7 +89,7 @@ def linked(
     """`value`, with each gathered tensor that `sources` names replaced by one that has those edges."""
     requests = _Requests(sizes)
     used = {path for paths in sources.values() for path in paths}
-    described: dict[str, _Source] = {}
+    described: dict[str, _SourceResult] = {}
     replacements: dict[int, torch.Tensor] = {}
     for path in filter(gathered.__contains__, sources):
         tensor, chunks = gathered[path]
@@ -102,7 +102,9 @@ def linked(
             op = rules[path][0]
             op = replace(op, fill=0) if isinstance(op, ops.Concatenate) and op.fill is not None else op
             edges, shapes = list(map(get_gradient_edge, chunks)), [chunk.shape for chunk in chunks]
-            described[path] = _Source(edges, shapes, op, {"dtype": tensor.dtype, "device": tensor.device})
+            described[path] = _SourceResult(
+                edges, shapes, op, {"dtype": tensor.dtype, "device": tensor.device}
+            )
             requests.watch(result)
     return map_tensors(lambda tensor: replacements.get(id(tensor), tensor), value)
 
@@ -112,7 +114,7 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, requests: _Requests, sources: list[_Source], result: torch.Tensor, *pairs: Any
+        ctx: Any, requests: _Requests, sources: list[_SourceResult], result: torch.Tensor, *pairs: Any
     ) -> Any:
         ctx.set_materialize_grads(False)
         ctx.requests, ctx.sources = requests, sources
@@ -134,7 +136,7 @@ def _root_of(result: torch.Tensor) -> Any:
 
 
 def _gradients_at(
-    sources: list[_Source], root: Any, gradient: torch.Tensor, sizes: Sequence[int]
+    sources: list[_SourceResult], root: Any, gradient: torch.Tensor, sizes: Sequence[int]
 ) -> list[Any]:
     edges = [edge for source in sources for edge in source.edges]
     with contextlib.ExitStack() as hooks:
