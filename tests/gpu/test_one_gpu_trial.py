@@ -129,5 +129,6 @@ def test_a_call_that_a_graph_captures_runs_whole():
     with torch.no_grad():
         with on_side_stream():
             expected = plain(x)
-        graphed(lambda: results.append(model(x)))()
+        with pytest.warns(UserWarning, match="CUDA graph is being captured"):
+            graphed(lambda: results.append(model(x)))()
     torch.testing.assert_close(results, [expected])
