@@ -43,6 +43,8 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/prepare_time.py
 	$(BIN)/python benchmarks/verify_time.py
+	$(BIN)/python benchmarks/verify_script_time.py
+	$(BIN)/python benchmarks/verify_script_time.py --bert-base --rounds 1
 	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/step_size.py
 	$(BIN)/python benchmarks/script_step.py

@@ -13,6 +13,8 @@ import ddpfix
 
 def use_gpus(count, *, one_process_each=False):
     """It may start the script again, so call it first."""
+    if "DDPFIX_VERIFY_FOLDER" in os.environ:  # `ddpfix verify` chooses the GPUs of each of its runs
+        return
     if torch.cuda.is_available() and torch.cuda.device_count() < count:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the simulator needs real GPUs hidden
         _start_again()

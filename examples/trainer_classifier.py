@@ -67,7 +67,7 @@ def main(options):
     model = copy.deepcopy(untrained)
     if not options.stock:
         model = ddpfix.prepare(model)
-    train(model, dataset, gpus=2)
+    train(model, dataset, gpus=min(2, torch.cuda.device_count()))
 
     if not options.stock:
         print(ddpfix.report(model))

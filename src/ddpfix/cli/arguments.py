@@ -10,6 +10,7 @@ _EXAMPLES = """\
 examples:
   ddpfix check train.py:build_model       find what would go wrong on several GPUs
   ddpfix check --hf google-bert/bert-base-uncased
+  ddpfix verify --ddp train.py            prove that a script trains as on one GPU
   ddpfix simulate --gpus 2 train.py       run a script on GPUs that you do not have
   ddpfix rules dtype-probe                explain a finding
   ddpfix demo                             watch a model fail, and then train right
@@ -30,6 +31,17 @@ examples:
   ddpfix simulate --gpus 2 --memory 8GB train.py
 
 Whatever follows SCRIPT is the script's. The exit status is the script's too.
+"""
+_VERIFY_EXAMPLES = """\
+examples:
+  ddpfix verify train.py --epochs 1
+  ddpfix verify --ddp --gpus 3 -m package.train
+
+The script really runs, on N GPUs and then on one, each time up to optimizer step K.
+Whatever it writes before then is written. The GPUs are simulated unless there are N.
+
+exit status: 0 for the same, 1 for a difference, an error or a hang on several GPUs,
+2 when it could not tell
 """
 _RULES_EXAMPLES = """\
 examples:
@@ -97,9 +109,22 @@ def parser() -> argparse.ArgumentParser:
         "--memory", type=_size, metavar="SIZE", help="of each GPU, such as 8GB. default: no limit"
     )
     simulate.add_argument("--ddp", action="store_true", help="one process to a GPU, under torchrun")
-    # One argument, since argparse would drop a `--` that follows a positional of its own.
-    simulate.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what to run")
-    simulate.usage = "%(prog)s [-h] [--gpus N] [--memory SIZE] [--ddp] SCRIPT [ARGS]"
+    _add_script(simulate)
+    simulate.usage = "%(prog)s [-h] [--gpus N] [--memory SIZE] [--ddp] (SCRIPT | -m MODULE) [ARGS]"
+
+    verify = command(
+        "verify", "check that a script trains the same on several GPUs as on one", _VERIFY_EXAMPLES
+    )
+    verify.add_argument("--gpus", type=_gpu_count, default=2, metavar="N", help="default: 2")
+    verify.add_argument("--ddp", action="store_true", help="one process to a GPU, as under torchrun")
+    verify.add_argument(
+        "--steps", type=_step_count, default=6, metavar="K", help="optimizer steps. default: 6"
+    )
+    verify.add_argument("--format", choices=("text", "json"), default="text", help="default: text")
+    _add_script(verify)
+    verify.usage = (
+        "%(prog)s [-h] [--gpus N] [--ddp] [--steps K] [--format text|json] (SCRIPT | -m MODULE) [ARGS]"
+    )
 
     rules = command("rules", "list the findings, or explain one or an error", _RULES_EXAMPLES)
     rules.add_argument("text", nargs="*", metavar="TEXT", help="a finding's name, or the text of an error")
@@ -115,6 +140,20 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(
             f"expected a size, such as 8GB or 512MiB, but got {text!r}"
         ) from None
+
+
+def _add_script(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does"
+    )
+    # One argument, since argparse would drop a `--` that follows a positional of its own.
+    command.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="what to run")
+
+
+def _step_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a number of steps, 1 or more, but got {text!r}")
+    return int(text)
 
 
 def _gpu_count(text: str) -> int:

@@ -5,48 +5,25 @@ also every Python process that it starts, as `mp.spawn` and Lightning do.
 """
 
 import os
-import sys
 import uuid
 from argparse import Namespace
-from pathlib import Path
 
-from .handover import HIDDEN_CUDA, become_python
-from .terminal import CommandError, say
+from .handover import become_python
+from .scripts import python_arguments, simulation_variables
+from .terminal import say
 
 _LOOPBACK = "127.0.0.1"
-_LOOPBACK_INTERFACES = {"linux": "lo", "darwin": "lo0"}
 
 
 def run(arguments: Namespace) -> int:
-    command = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
-    if not command:
-        raise CommandError("name the script to run, as in `ddpfix simulate --gpus 2 train.py`.")
-    if not os.path.isfile(command[0]):
-        raise CommandError(
-            f"there is no file {command[0]}. Write `ddpfix simulate [OPTIONS] SCRIPT.py ARGS`."
-        )
-    variables = _variables(arguments.gpus, arguments.memory)
+    command = python_arguments(arguments)
+    variables = simulation_variables(arguments.gpus, arguments.memory)
     gpus = f"{arguments.gpus} simulated GPU{'s' if arguments.gpus > 1 else ''}"
-    say(f"running {command[0]} on {gpus}{', one process to each' if arguments.ddp else ''}")
+    say(f"running {command[command[0] == '-m']} on {gpus}{', one process to each' if arguments.ddp else ''}")
     if not arguments.ddp:
         become_python(command, variables)
     os.environ.update(variables)
     return _launch(command, arguments.gpus)
-
-
-def _variables(gpus: int, memory: int | None) -> dict[str, str]:
-    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    variables = {
-        **HIDDEN_CUDA,
-        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
-        "DDPFIX_SIMULATED_GPUS": str(gpus),
-        "DDPFIX_SIMULATED_MEMORY": str(memory or ""),
-        "DDPFIX_SIMULATED_PREFIX": sys.prefix,
-    }
-    # Else gloo goes by the host's name, which a laptop often cannot resolve.
-    if sys.platform in _LOOPBACK_INTERFACES and "GLOO_SOCKET_IFNAME" not in os.environ:
-        variables["GLOO_SOCKET_IFNAME"] = _LOOPBACK_INTERFACES[sys.platform]
-    return variables
 
 
 def _launch(command: list[str], gpus: int) -> int:
@@ -55,6 +32,7 @@ def _launch(command: list[str], gpus: int) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    script = command[:2] if command[0] == "-m" else command[:1]
     options = torchrun.parse_args(
         [
             f"--nproc-per-node={gpus}",
@@ -63,10 +41,12 @@ def _launch(command: list[str], gpus: int) -> int:
             f"--rdzv-id={uuid.uuid4()}",
             "--rdzv-conf=is_host=1",
             f"--local-addr={_LOOPBACK}",
-            command[0],
+            *script,
         ]
     )
-    options.training_script_args = command[1:]  # not through torchrun's parser, which would consume some
+    options.training_script_args = command[
+        len(script) :
+    ]  # not through torchrun's parser, which would consume some
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # else torchrun sets it, and prints a long notice
     try:
         torchrun.run(options)

@@ -21,7 +21,7 @@ REPEATED_SAMPLES = Rule(
 _NO_REPEATS, _ONLY_REPEATS = Span(1, ()), Span(1, (0,))
 
 
-class _Source(NamedTuple):
+class _LoaderCandidates(NamedTuple):
     """A loader that the value may come from."""
 
     is_plausible: bool
@@ -49,7 +49,7 @@ class Repeats:
         self, by_rank: Sequence[SpansByLoader], function: str, advise: Callable[[Finding], None]
     ) -> None:
         self._function, self._advise, self._ranks = function, advise, len(by_rank)
-        self._sources: list[_Source] = []
+        self._sources: list[_LoaderCandidates] = []
         for loader_id in by_rank[0]:
             if all(loader_id in each for each in by_rank):
                 self._add([LoaderSpans._make(each[loader_id]) for each in by_rank])
@@ -68,7 +68,7 @@ class Repeats:
             columns = zip(*(each.spans for each in by_rank), strict=True)
             candidates = [list(map(Span._make, column)) for column in columns]
             unasked = sum(each.unasked_repeats for each in by_rank)
-            self._sources.append(_Source(first.is_plausible, unasked, candidates))
+            self._sources.append(_LoaderCandidates(first.is_plausible, unasked, candidates))
 
     def counts_samples(self, lengths: Sequence[int], place_in_list: tuple[int, int] | None = None) -> bool:
         """Whether these are the ranks' numbers of samples in some batches."""

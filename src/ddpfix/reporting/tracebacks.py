@@ -15,3 +15,11 @@ def users_traceback(error: BaseException) -> str:
         linked = (part.__cause__, part.__context__, *(getattr(part, "exceptions", None) or ()))
         pending += [other for other in linked if other is not None]
     return "\n".join(map(printable, "".join(summary.format()).rstrip().split("\n")))
+
+
+def error_summary(error: BaseException) -> str:
+    """One line."""
+    lines = str(error).strip().splitlines() or [""]
+    if "Original Traceback (most recent call last):" in lines:  # DataParallel's wrapping
+        return f"{lines[-1]} ({lines[0].rstrip('.')})"
+    return f"{type(error).__name__}: {lines[0]}".removesuffix(": ")

@@ -1,6 +1,7 @@
 """The private places in which torch keeps its operators and its compiler."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -21,3 +22,8 @@ def native_tensor_method(name: str) -> Callable[..., Any]:
 def register_script_operator(function: Callable[..., Any], name: str) -> None:
     """Have TorchScript compile calls of `function` as `aten::<name>`. It finds operators by identity."""
     _builtins._register_builtin(function, f"aten::{name}")
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    """A block whose operations no TorchFunctionMode sees."""
+    return torch._C.DisableTorchFunction()

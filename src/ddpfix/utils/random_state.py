@@ -123,6 +123,13 @@ class RandomState:
         for device, state in self._gpus.items():
             torch.cuda.set_rng_state(state, device)
 
+    @contextlib.contextmanager
+    def restored_afterwards(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.restore()
+
     def has_changed(self) -> bool:
         has_gpu_drawn = any(
             not torch.equal(torch.cuda.get_rng_state(each), state) for each, state in self._gpus.items()

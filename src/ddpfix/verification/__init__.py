@@ -1,7 +1,8 @@
 """Train on one device, under stock torch and under ddpfix, and compare.
 
 `launching` starts a new process, in which `supervisor` orders the runs, `processes` watches over them,
-`training` does one of them and `comparing` compares it with the reference.
+`training` does one of them and `comparing` compares it with the reference. `scripts/` does the like for a
+whole script.
 """
 
 from .launching import verify

@@ -7,11 +7,10 @@ that they alone would hide a wrong gradient.
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .fingerprints import Fingerprint, norm
 from .job import Record
-from .verdict import EngineName, Library, Outcome, Run
 
 _TOLERANCE = 2e-4
 _EPSILONS_ALLOWED = 4
@@ -25,7 +24,7 @@ _SMALL_FRACTION = 0.01
 Resynced = tuple[Record, list[Record]] | None
 
 
-class _Difference(NamedTuple):
+class Difference(NamedTuple):
     """How far one parameter's gradient or value is from the reference's, on one rank at one step."""
 
     step: int
@@ -46,6 +45,14 @@ class _Difference(NamedTuple):
         return f"the {self.what} of {self.parameter}{rank} {self.remark or f'differs by {self.relative:.2%}'}"
 
 
+class RunComparison(NamedTuple):
+    """How a run compares with the reference."""
+
+    outcome: Literal["same", "different", "inconclusive"]
+    difference: Difference | None = None  # the first
+    reason: str = ""  # why that is inconclusive, to follow it in a sentence
+
+
 class Comparer:
     """Compares runs with one reference.
 
@@ -55,54 +62,53 @@ class Comparer:
 
     def __init__(self, reference: Record, run_perturbed: Callable[[], Record]) -> None:
         self._reference, self._run_perturbed = reference, run_perturbed
-        self._tolerance = max(_TOLERANCE, _EPSILONS_ALLOWED * reference.epsilon)
-        self._is_low_precision = self._tolerance > _TOLERANCE
+        self.tolerance = max(_TOLERANCE, _EPSILONS_ALLOWED * reference.epsilon)
+        self._is_low_precision = self.tolerance > _TOLERANCE
         self.notes: list[str] = []
         if self._is_low_precision:
             self.notes.append(
-                f"In this precision, a difference under {self._tolerance:.1%} counts as rounding."
+                f"In this precision, a difference under {self.tolerance:.1%} counts as rounding."
             )
 
     def compare(
-        self,
-        library: Library,
-        engine: EngineName,
-        records: list[Record],
-        run_resynced: Callable[[], Resynced],
-    ) -> Run:
-        def ended(outcome: Outcome, diff: _Difference, reason: str = "") -> Run:
-            return Run(library, engine, outcome, diff.step, diff.parameter, f"{diff}{reason}")
-
+        self, records: list[Record], run_resynced: Callable[[], Resynced], *, is_noisy: bool = False
+    ) -> RunComparison:
         diffs = self._beyond_tolerance(self._reference, records)
         if not diffs:
-            return Run(library, engine, "same")
-        if self._reference.draws_noise and engine == "DataParallel":
-            return ended(
+            return RunComparison("same")
+        if is_noisy:
+            return RunComparison(
                 "inconclusive", diffs[0], ", but forward draws random numbers that cannot be repeated"
             )
+        if any(self._is_clear(diff) for diff in diffs if diff.step == diffs[0].step):
+            return RunComparison("different", diffs[0])
         bound = self._rounding_bound()
         if beyond := [diff for diff in diffs if diff.relative > bound or diff.relative == math.inf]:
-            return ended("different", next(diff for diff in diffs if diff.step == beyond[0].step))
+            return RunComparison("different", next(diff for diff in diffs if diff.step == beyond[0].step))
         # The difference is accumulated rounding, or a small fault. To tell which, run again and reset the
         # weights to the reference's after each step, so that rounding cannot accumulate.
         if (resynced := run_resynced()) and not (diffs := self._beyond_tolerance(*resynced)):
-            return Run(library, engine, "same")
-        return ended("inconclusive", diffs[0], ", but two runs on one device can differ as much")
+            return RunComparison("same")
+        return RunComparison("inconclusive", diffs[0], ", but two runs on one device can differ as much")
 
-    def _beyond_tolerance(self, reference: Record, records: list[Record]) -> list[_Difference]:
-        diffs = _differences(reference, records)
-        return [diff for diff in diffs if diff.relative > self._tolerance and not self._is_rounded_zero(diff)]
+    def _is_clear(self, diff: Difference) -> bool:
+        """Whether a difference at the first step that has any needs no perturbed run to be believed."""
+        return diff.distance == math.inf
+
+    def _beyond_tolerance(self, reference: Record, records: list[Record]) -> list[Difference]:
+        diffs = differences(reference, records)
+        return [diff for diff in diffs if diff.relative > self.tolerance and not self._is_rounded_zero(diff)]
 
     @functools.cached_property
-    def _perturbed(self) -> dict[tuple[str, str], list[_Difference]]:
-        diffs: dict[tuple[str, str], list[_Difference]] = {}
-        for diff in _differences(self._reference, [self._run_perturbed()]):
+    def _perturbed(self) -> dict[tuple[str, str], list[Difference]]:
+        diffs: dict[tuple[str, str], list[Difference]] = {}
+        for diff in differences(self._reference, [self._run_perturbed()]):
             diffs.setdefault((diff.what, diff.parameter), []).append(diff)
         return diffs
 
-    def _is_rounded_zero(self, diff: _Difference) -> bool:
+    def _is_rounded_zero(self, diff: Difference) -> bool:
         """Whether the difference is tiny beside the other tensors, and like rounding on one device."""
-        if diff.distance > self._tolerance * diff.small_size:
+        if diff.distance > self.tolerance * diff.small_size:
             return False
         if self._is_low_precision:  # the perturbation is smaller than one rounding step
             return True
@@ -120,7 +126,7 @@ class Comparer:
         )
 
 
-def _differences(reference: Record, records: list[Record]) -> Iterator[_Difference]:
+def differences(reference: Record, records: list[Record]) -> Iterator[Difference]:
     """Every difference, by step, then parameter, then rank."""
     for step in range(len(reference.weights)):
         for what, expected, actual in (
@@ -133,7 +139,7 @@ def _differences(reference: Record, records: list[Record]) -> Iterator[_Differen
                     if expected.get(name) != snapshot.get(name):
                         distance, size, remark = _measure(expected.get(name), snapshot.get(name))
                         named_rank = rank if len(records) > 1 else None
-                        yield _Difference(step, what, name, named_rank, distance, size, small_size, remark)
+                        yield Difference(step, what, name, named_rank, distance, size, small_size, remark)
 
 
 def _measure(expected: Fingerprint | None, actual: Fingerprint | None) -> tuple[float, float, str]:

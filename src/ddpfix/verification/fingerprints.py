@@ -9,7 +9,7 @@ import torch
 Fingerprint = Sequence[float]
 Snapshot = dict[str, Fingerprint | None]  # by parameter; None where there is no gradient
 
-_LENGTH = 1024
+_LENGTH = 1021  # a prime, so that the rows of a weight matrix do not line up
 
 
 def fingerprint(tensor: torch.Tensor | None) -> Fingerprint | None:
@@ -19,13 +19,16 @@ def fingerprint(tensor: torch.Tensor | None) -> Fingerprint | None:
     """
     if tensor is None or torch.nn.parameter.is_lazy(tensor):
         return None
-    values = tensor.detach().cpu().to_dense()
+    values = tensor.detach().to_dense()
     values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).flatten()
     if len(values) > _LENGTH:
         values = values.to(torch.promote_types(values.dtype, torch.float32))
-        rows = torch.nn.functional.pad(values, (0, -len(values) % _LENGTH)).view(-1, _LENGTH)
-        bits = torch.empty_like(rows, dtype=torch.bool).random_(generator=torch.Generator().manual_seed(0))
-        values = torch.where(bits, rows, -rows).sum(0)
+        rows, rest = divmod(len(values), _LENGTH)
+        bits = torch.empty(rows, device="cpu").random_(2, generator=torch.Generator().manual_seed(0))
+        with torch.autocast(values.device.type, enabled=False):
+            sums = (2 * bits - 1).to(values) @ values[: rows * _LENGTH].view(rows, _LENGTH)
+        sums[:rest] += values[rows * _LENGTH :]
+        values = sums
     return array("d", values.double().tolist())
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from torch import nn
 
 from ..simulator.machine import machine
 from .job import INSIDE_VERIFY, VerifyJob
+from .processes import kill_with_descendants
 from .sending import pickled
 from .verdict import Verdict
 
@@ -47,7 +47,7 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="ddpfix-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps(job))
-        status = _supervise(folder, _environment(job))
+        status = _supervise(folder, {**clean_environment(gpus, simulated), INSIDE_VERIFY: "1"})
         if not (folder / "result").exists():
             output = (folder / "output").read_text(errors="replace")[-4000:]
             raise RuntimeError(f"verify's process ended with status {status}. Its last output:\n{output}")
@@ -76,17 +76,19 @@ def _check_arguments(build: object, step: object, gpus: object) -> None:
         raise ValueError(f"gpus must be from 2 to {_MAX_GPUS}, but got {gpus}. Each takes a process.")
 
 
-def _environment(job: VerifyJob) -> dict[str, str]:
+def clean_environment(gpus: int, simulated: bool) -> dict[str, str]:
+    """This process's variables, without a launcher's, for a run on that many GPUs."""
     kept = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith((*_LAUNCHER_VARIABLES, "TORCHELASTIC_"))
     }
     # No more real GPUs than were asked for, since `prepare` and DataParallel take all that they see.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(job.gpus)))).split(",")
-    kept["CUDA_VISIBLE_DEVICES"] = "" if job.simulated else ",".join(visible[: job.gpus])
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+    kept["CUDA_VISIBLE_DEVICES"] = "" if simulated else ",".join(visible[:gpus])
+    kept["NVIDIA_TF32_OVERRIDE"] = "0"  # its rounding would pass for a fault
     # With a fixed hash seed, a model that is built from a set is the same in every run.
-    return {"PYTHONHASHSEED": "0", **kept, INSIDE_VERIFY: "1"}
+    return {"PYTHONHASHSEED": "0", **kept}
 
 
 def _supervise(folder: Path, environment: dict[str, str]) -> int:
@@ -107,12 +109,4 @@ def _supervise(folder: Path, environment: dict[str, str]) -> int:
             supervisor.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 supervisor.wait(1)
-            _kill_with_descendants(supervisor)
-
-
-def _kill_with_descendants(supervisor: subprocess.Popen[bytes]) -> None:
-    if sys.platform == "win32":
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(supervisor.pid)], capture_output=True)
-    else:
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # the group is already empty
-            os.killpg(supervisor.pid, signal.SIGKILL)
+            kill_with_descendants(supervisor)

@@ -1,7 +1,10 @@
 """The processes of one run: start them, notice an error, a crash or a hang, and end them."""
 
+import contextlib
 import multiprocessing
 import os
+import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -10,15 +13,16 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from ..reporting.tracebacks import users_traceback
+from ..reporting.tracebacks import error_summary, users_traceback
 from .job import Failure, Record, Task, VerifyJob
 from .training import Unsuitable, train
 
 # Seconds without progress after which a run has hung. A slow reference lengthens the other runs' limit.
-_SETUP_TIMEOUT = 600.0
-_STEP_TIMEOUT = 120.0
-_MIN_TIMEOUT = 15.0
-_SLOWDOWN_ALLOWED = 10
+SETUP_TIMEOUT = 600.0
+STEP_TIMEOUT = 120.0
+MIN_TIMEOUT = 15.0
+SLOWDOWN_ALLOWED = 10
+LOOPBACK = "127.0.0.1"
 
 
 class CallerLeft(Exception):
@@ -83,10 +87,10 @@ class RunLauncher:
 
     def _timeout(self, task: Task, *, is_training: bool) -> float:
         if task.library == "reference":
-            return _STEP_TIMEOUT if is_training else _SETUP_TIMEOUT
+            return STEP_TIMEOUT if is_training else SETUP_TIMEOUT
         # On real GPUs the set-up includes starting CUDA and NCCL, which is slow.
-        least = _MIN_TIMEOUT if is_training or self._job.simulated else _STEP_TIMEOUT
-        return least + _SLOWDOWN_ALLOWED * self._slowest_stage
+        least = MIN_TIMEOUT if is_training or self._job.simulated else STEP_TIMEOUT
+        return least + SLOWDOWN_ALLOWED * self._slowest_stage
 
 
 def _message(connection: Connection, worker: BaseProcess) -> Record | tuple[str, str] | int:
@@ -105,7 +109,7 @@ def _work(connection: Connection, job: VerifyJob, task: Task, rank: int, init_me
     except Unsuitable as error:
         connection.send((str(error), ""))
     except BaseException as error:
-        connection.send((_summary(error), users_traceback(error)))
+        connection.send((error_summary(error), users_traceback(error)))
     # Wait to be killed. Exiting would give a waiting rank a connection error, which would hide this result.
     parent = multiprocessing.parent_process()
     assert parent is not None
@@ -113,8 +117,10 @@ def _work(connection: Connection, job: VerifyJob, task: Task, rank: int, init_me
     os._exit(1)
 
 
-def _summary(error: BaseException) -> str:
-    lines = str(error).strip().splitlines() or [""]
-    if "Original Traceback (most recent call last):" in lines:  # DataParallel's wrapping
-        return f"{lines[-1]} ({lines[0].rstrip('.')})"
-    return f"{type(error).__name__}: {lines[0]}".removesuffix(": ")
+def kill_with_descendants(leader: "subprocess.Popen[bytes]") -> None:
+    """For a process that was started in a session of its own."""
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(leader.pid)], capture_output=True)
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # the group is already empty
+            os.killpg(leader.pid, signal.SIGKILL)

@@ -1,6 +1,7 @@
 """What only the run on one device does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,13 +59,23 @@ def _is_counter(buffer: torch.Tensor) -> bool:
     )
 
 
-def perturb(model: nn.Module) -> None:
+def perturb(parameters: Iterable[torch.Tensor]) -> None:
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in parameters:
             if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
                 noise = torch.randn(parameter.shape, generator=generator, device="cpu")
                 parameter.mul_(1 + _PERTURBATION * noise.to(parameter.device))
+
+
+def resync(parameters: Mapping[str, torch.Tensor], file: Path, *, is_reference: bool) -> None:
+    """Save the reference's weights, or replace another run's by the saved ones."""
+    weights = {name: each.detach() for name, each in parameters.items() if not nn.parameter.is_lazy(each)}
+    if is_reference:
+        torch.save({name: weight.cpu() for name, weight in weights.items()}, file)
+    else:
+        for name, weight in torch.load(file, weights_only=True).items():
+            weights[name].copy_(weight)
 
 
 class ReferenceObserver:

@@ -5,6 +5,8 @@ It replaces torch's functions, since a function mode would be off in replicas' t
 """
 
 import functools
+import random
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +19,14 @@ from ..torch_private.operators import FUNCTIONAL_OPERATORS, native_tensor_method
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _EMPTY_FORMS = {"rand": "empty", "randn": "empty", "rand_like": "empty_like", "randn_like": "empty_like"}
-_FILLS = ("normal_", "uniform_", "exponential_")
+_FILLS = ("normal_", "uniform_", "exponential_", "bernoulli_")
+_RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 _TorchFunction = Callable[..., Any]
 
 
-def _replace(owner: object, name: str, replacement: Callable[..., Any]) -> None:
+def replace(owner: object, name: str, replacement: Callable[..., Any]) -> None:
     """`replacement` gets the original as its first argument."""
     original = getattr(owner, name)
 
@@ -31,12 +35,113 @@ def _replace(owner: object, name: str, replacement: Callable[..., Any]) -> None:
         return replacement(original, *args, **kwargs)
 
     setattr(owner, name, replaced)
-    if owner is torch:
+    if owner is torch and hasattr(torch.ops.aten, name):
         register_script_operator(replaced, name)
 
 
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+
+
+def turn_off_dropout(turned_off: set[str]) -> None:
+    """From now on, and for good. It adds "dropout" to `turned_off` once there has been any."""
+
+    def dropout(function: _TorchFunction, input: torch.Tensor, p: float, train: bool) -> torch.Tensor:
+        if train and p:
+            turned_off.add("dropout")
+        return function(input, p, False)
+
+    def attention(function: _TorchFunction, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.pop("dropout_p", 0) or any(args[4:5]):
+            turned_off.add("dropout")
+        return function(*args[:4], *([0.0, *args[5:]] if args[4:] else []), **kwargs)
+
+    def recurrent(function: _TorchFunction, *args: Any) -> Any:
+        if any(type(each) is float and each for each in args):
+            turned_off.add("dropout")
+        return function(*(0.0 if type(each) is float else each for each in args))
+
+    for name in (*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS)):
+        replace(FUNCTIONAL_OPERATORS, name, dropout)
+        replace(torch, name, dropout)
+    for name in _RECURRENT:
+        replace(FUNCTIONAL_OPERATORS, name, recurrent)
+    replace(nn.functional, "scaled_dot_product_attention", attention)
+
+
+class HeldNoise:
+    """Gives every sample the same noise, so that it does not matter how the batch is split.
+
+    It is never undone. `is_noise` says whether the numbers that this thread is about to draw are noise, and
+    not data or weights.
+    """
+
+    def __init__(self, turned_off: set[str], is_noise: Callable[[], bool]) -> None:
+        self._turned_off, self._is_noise = turned_off, is_noise
+        self.seed = 0
+        for name, empty in _EMPTY_FORMS.items():
+            replace(torch, name, functools.partial(self._draw, name, empty))
+        for name in _FILLS:
+            replace(torch.Tensor, name, self._fill)
+        for name in ("randint", "randint_like"):
+            replace(torch, name, self._integers)
+        for owner in (torch, torch.Tensor):
+            replace(owner, "bernoulli", self._bernoulli)
+
+    def _holds(self, kwargs: dict[str, Any]) -> bool:
+        if kwargs.get("generator") is not None or not self._is_noise():
+            return False
+        self._turned_off.add("noise for each sample")
+        return True
+
+    def _draw(self, name: str, empty: str, draw: _TorchFunction, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not self._holds(kwargs):
+            return draw(*args, **kwargs)
+        kwargs.pop("generator", None)
+        result = getattr(torch, empty)(*args, **kwargs)
+        if "randn" in name:
+            return self._fill(native_tensor_method("normal_"), result)
+        result.detach().copy_(self._uniform_row(result))
+        return result
+
+    def _fill(self, fill: _TorchFunction, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        has_tensor = any(isinstance(argument, torch.Tensor) for argument in (*args, *kwargs.values()))
+        if has_tensor or isinstance(tensor, nn.Parameter) or not self._holds(kwargs):
+            return fill(tensor, *args, **kwargs)
+        row = torch.empty(tensor.shape[1:][-1:], dtype=tensor.dtype, device="cpu")
+        fill(row, *args, **{**kwargs, "generator": torch.Generator().manual_seed(self.seed)})
+        tensor.detach().copy_(row)
+        return tensor
+
+    def _integers(self, draw: _TorchFunction, *args: Any, **kwargs: Any) -> torch.Tensor:
+        bounds = [each for each in args if type(each) is int]
+        bounds += [kwargs[name] for name in ("low", "high") if name in kwargs]
+        if not bounds or not self._holds(kwargs):
+            return draw(*args, **kwargs)
+        with torch.random.fork_rng([]):  # drawn only for its shape, dtype and device
+            result = draw(*args, **kwargs)
+        low, high = (0, *bounds)[-2:]
+        return result.copy_((low + (high - low) * self._uniform_row(result)).floor())
+
+    def _bernoulli(
+        self, draw: _TorchFunction, chances: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        if args or kwargs.keys() - {"generator"} or not self._holds(kwargs):
+            return draw(chances, *args, **kwargs)
+        return (self._uniform_row(chances).to(chances.device) < chances).to(chances.dtype)
+
+    def _uniform_row(self, like: torch.Tensor) -> torch.Tensor:
+        """Spread evenly, so that a short row masks some tokens. A longer row begins with a shorter one."""
+        shape = like.shape[1:][-1:]
+        positions = torch.arange(shape.numel(), dtype=torch.float64, device="cpu").view(shape)
+        return (0.5 + (self.seed + positions) * _GOLDEN_RATIO) % 1
+
+
 class Repeatable:
-    """Turns off dropout and batch statistics, and can make noise independent of how the batch is split.
+    """For `ddpfix.verify`: turns off dropout and batch statistics, and can hold a model's noise still.
 
     It adds what it turned off to `turned_off`. The functions that it replaces are never restored, so make one
     only in a process that is thrown away.
@@ -44,46 +149,25 @@ class Repeatable:
 
     def __init__(self, turned_off: set[str], *, fixes_noise: bool) -> None:
         self._turned_off = turned_off
-        self._seed = self._rank = 0
+        self._rank = 0
         self._has_begun = False
         self._thread = threading.local()
-        for name in (*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS)):
-            _replace(FUNCTIONAL_OPERATORS, name, self._without_dropout)
-            _replace(torch, name, self._without_dropout)
-        _replace(nn.functional, "scaled_dot_product_attention", self._attention)
-        _replace(torch, "batch_norm", self._batch_norm)
-        _replace(torch.Tensor, "backward", self._backward)
-        if fixes_noise:
-            for name, empty in _EMPTY_FORMS.items():
-                _replace(torch, name, functools.partial(self._draw, name, empty))
-            for name in (*_FILLS, "bernoulli_"):
-                _replace(torch.Tensor, name, self._fill)
+        turn_off_dropout(turned_off)
+        replace(torch, "batch_norm", self._batch_norm)
+        replace(torch.Tensor, "backward", self._backward)
+        self._noise = HeldNoise(turned_off, self._is_in_model) if fixes_noise else None
 
     def adjust(self, model: nn.Module) -> None:
-        """Change the layers that do not call the replaced functions: RNNs and SyncBatchNorm."""
+        """SyncBatchNorm does not call the replaced function."""
         for module in model.modules():
-            if isinstance(module, nn.RNNBase) and module.dropout:
-                module.dropout = 0.0
-                self._turned_off.add("dropout")
-            elif isinstance(module, nn.SyncBatchNorm):
+            if isinstance(module, nn.SyncBatchNorm):
                 module.eval()
                 self._turned_off.add("batch statistics")
 
     def begin(self, index: int, rank: int) -> None:
-        self._seed, self._rank = 1000 * index + rank, rank
-        self._has_begun = True
-
-    def _without_dropout(
-        self, dropout: _TorchFunction, input: torch.Tensor, p: float, train: bool
-    ) -> torch.Tensor:
-        if train and p:
-            self._turned_off.add("dropout")
-        return dropout(input, p, False)
-
-    def _attention(self, attention: _TorchFunction, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if kwargs.pop("dropout_p", 0) or any(args[4:5]):
-            self._turned_off.add("dropout")
-        return attention(*args[:4], *([0.0, *args[5:]] if args[4:] else []), **kwargs)
+        self._rank, self._has_begun = rank, True
+        if self._noise is not None:
+            self._noise.seed = 1000 * index + rank
 
     def _batch_norm(
         self,
@@ -114,24 +198,6 @@ class Repeatable:
             return backward(weighted, *args, **kwargs)
         finally:
             self._thread.in_backward = False
-
-    def _draw(self, name: str, empty: str, draw: _TorchFunction, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if kwargs.get("generator") is not None or not self._is_in_model():
-            return draw(*args, **kwargs)
-        kwargs.pop("generator", None)
-        result = getattr(torch, empty)(*args, **kwargs)
-        return self._fill(native_tensor_method("normal_" if "randn" in name else "uniform_"), result)
-
-    def _fill(self, fill: _TorchFunction, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Give every sample the same noise, so that it does not matter how the batch is split."""
-        has_tensor = any(isinstance(argument, torch.Tensor) for argument in (*args, *kwargs.values()))
-        if has_tensor or kwargs.get("generator") is not None or not self._is_in_model():
-            return fill(tensor, *args, **kwargs)
-        self._turned_off.add("noise for each sample")
-        row = torch.empty(tensor.shape[1:][-1:], dtype=tensor.dtype, device="cpu")
-        fill(row, *args, **{**kwargs, "generator": torch.Generator().manual_seed(self._seed)})
-        tensor.detach().copy_(row)
-        return tensor
 
     def _is_in_model(self) -> bool:
         """Whether a model is drawing the numbers. Starting weights and `step`'s data must stay random."""

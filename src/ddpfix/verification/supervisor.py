@@ -65,9 +65,21 @@ def _verdict(job: VerifyJob, folder: Path) -> Verdict:
             if isinstance(result, Failure):
                 run = Run(library, engine, result.outcome, result.step, None, result.detail, result.traceback)
             else:
-                run = comparer.compare(
-                    library, engine, result, functools.partial(_run_resynced, launcher, tried, folder)
+                outcome, first_wrong, reason = comparer.compare(
+                    result,
+                    functools.partial(_run_resynced, launcher, tried, folder),
+                    is_noisy=reference.draws_noise and not task.is_distributed,
                 )
+                run = Run(library, engine, outcome)
+                if first_wrong is not None:
+                    run = Run(
+                        library,
+                        engine,
+                        outcome,
+                        first_wrong.step,
+                        first_wrong.parameter,
+                        f"{first_wrong}{reason}",
+                    )
                 notes += result[0].warnings
             runs.append(run)
         notes += comparer.notes

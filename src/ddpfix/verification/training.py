@@ -4,10 +4,8 @@ import contextlib
 import math
 import os
 import pickle
-import random
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,8 +18,8 @@ from ..simulator import simulate
 from .cpu_batches import CpuBatches
 from .fingerprints import fingerprint, norm
 from .job import STEPS, Record, Task, VerifyJob
-from .reference import ReferenceObserver, average_over_ranks, perturb
-from .repeatable import Repeatable
+from .reference import ReferenceObserver, average_over_ranks, perturb, resync
+from .repeatable import Repeatable, seed_everything
 
 _RATE = 0.02
 _DECAY = 0.1
@@ -38,18 +36,18 @@ def train(job: VerifyJob, task: Task, rank: int, init_method: str, begin: Callab
     record = Record()
     repeatable = Repeatable(record.turned_off, fixes_noise=not task.is_distributed or task.home == "cpu")
     build, step = pickle.loads(job.functions)
-    _seed(0)
+    seed_everything(0)
     model = _built(build, task)
     repeatable.adjust(model)
     if task.library == "reference":
         ReferenceObserver(model, record)
     if task.perturbed:
-        perturb(model)
+        perturb(model.parameters())
     wrapped = _wrapped(model, task, rank)
     optimizer = torch.optim.SGD(model.parameters(), lr=_RATE, weight_decay=_DECAY)
 
     def run_step(index: int, rank: int) -> None:
-        _seed(1 + index * job.gpus + rank)
+        seed_everything(1 + index * job.gpus + rank)
         repeatable.begin(index, rank)
         step(wrapped, index, rank)
 
@@ -62,7 +60,11 @@ def train(job: VerifyJob, task: Task, rank: int, init_method: str, begin: Callab
             run_step(index, rank)
         _update(model, optimizer, record, is_reference=task.library == "reference")
         if task.resync_folder is not None:
-            _resync(model, task.resync_folder / str(index), is_reference=task.library == "reference")
+            resync(
+                dict(model.named_parameters()),
+                task.resync_folder / str(index),
+                is_reference=task.library == "reference",
+            )
     return _completed(record, model, task)
 
 
@@ -74,8 +76,6 @@ def _set_up(job: VerifyJob, task: Task, rank: int, init_method: str) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif job.simulated:
         _until_exit.enter_context(simulate(gpus=job.gpus))
-    else:
-        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # its rounding would pass for a fault
     if task.is_distributed and task.library != "reference":
         size = str(job.gpus)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
@@ -85,13 +85,6 @@ def _set_up(job: VerifyJob, task: Task, rank: int, init_method: str) -> None:
             torch.cuda.set_device(rank)
         backend = "nccl" if job.simulated or dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, init_method, rank=rank, world_size=job.gpus)
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    torch.manual_seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed)
 
 
 def _built(build: Callable[[], Any], task: Task) -> nn.Module:
@@ -133,16 +126,6 @@ def _update(
     optimizer.param_groups[0]["lr"] = _RATE / max(1.0, size)
     optimizer.step()
     record.weights.append({name: fingerprint(value) for name, value in model.named_parameters()})
-
-
-def _resync(model: nn.Module, file: Path, *, is_reference: bool) -> None:
-    """Save the reference's weights, or replace another run's by the saved ones."""
-    weights = {name: p.detach() for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
-    if is_reference:
-        torch.save({name: weight.cpu() for name, weight in weights.items()}, file)
-    else:
-        for name, weight in torch.load(file, weights_only=True).items():
-            weights[name].copy_(weight)
 
 
 def _completed(record: Record, model: nn.Module, task: Task) -> Record:

@@ -1,1 +1,1 @@
-"""`ddpfix simulate` puts this folder on PYTHONPATH, so Python runs its `sitecustomize` at start-up."""
+"""`simulate` and `verify` put this folder on PYTHONPATH, so Python runs its `sitecustomize` at start-up."""

@@ -1,4 +1,7 @@
-"""Enters a simulation as soon as this process has imported torch. One that never does pays nothing."""
+"""Enters a simulation, and starts to record for `verify`, as soon as this process has imported torch.
+
+One that never does pays nothing.
+"""
 
 import atexit
 import contextlib
@@ -9,6 +12,8 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+_VISIBLE = "" if "DDPFIX_SIMULATED_GPUS" in os.environ else os.environ.get("CUDA_VISIBLE_DEVICES", "")
 
 
 class _AfterImportOfTorch:
@@ -32,10 +37,15 @@ class _AfterImportOfTorch:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # scripts often choose their GPUs just before the import
+        os.environ["CUDA_VISIBLE_DEVICES"] = (
+            _VISIBLE  # scripts often choose their GPUs just before the import
+        )
         self._loader.exec_module(module)
         sys.meta_path.remove(self)
-        _simulate()
+        if "DDPFIX_SIMULATED_GPUS" in os.environ:
+            _simulate()
+        if "DDPFIX_VERIFY_FOLDER" in os.environ:
+            importlib.import_module("ddpfix.verification.scripts.recorder").start()
 
 
 def _simulate() -> None:
@@ -64,6 +74,6 @@ def _run_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     # Another installation of Python, which the script may call, has no ddpfix.
-    if os.environ.get("DDPFIX_SIMULATED_PREFIX") == sys.prefix:
+    if os.environ.get("DDPFIX_STARTUP_PREFIX") == sys.prefix:
         sys.meta_path.insert(0, _AfterImportOfTorch())
     _run_shadowed_sitecustomize()

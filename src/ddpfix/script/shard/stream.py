@@ -26,7 +26,7 @@ from .samplers import position, slice_of
 _MIN_COMPARED = 4
 
 
-class _Part(NamedTuple):
+class _CollatedPart(NamedTuple):
     """One rank's collated samples."""
 
     batch: Any
@@ -73,7 +73,7 @@ class StreamShare:
                 self._samples_to_read(loader, *position()),
             )
             dataset = FollowingStream(dataset, key, step, keeps_drawing=self._draws)
-        parts: Iterator[_Part] = iter(self._reader_for(loader, dataset, generator))
+        parts: Iterator[_CollatedPart] = iter(self._reader_for(loader, dataset, generator))
         if self._splits_itself:
             parts = _until_all_end(parts, loader.drop_last, Overlap() if self._iterations == 1 else None)
         return _announced(parts, epoch)
@@ -190,21 +190,23 @@ class _CollatePart:
     shares_draws: bool = False  # with a stream that has to stay alike on all ranks
     digests_left: int = 0
 
-    def __call__(self, samples: list[Any]) -> _Part:
+    def __call__(self, samples: list[Any]) -> _CollatedPart:
         own, size = slice_of(samples, self.rank, self.ranks)
         digests = _digests(samples[: self.digests_left])
         self.digests_left -= len(digests)
         with draws_set_aside() if self.shares_draws else contextlib.nullcontext():
-            return _Part(self.collate(own if self.is_batched else own[0]), size, digests)
+            return _CollatedPart(self.collate(own if self.is_batched else own[0]), size, digests)
 
 
-def _announced(parts: Iterator[_Part], epoch: Epoch) -> Iterator[Any]:
+def _announced(parts: Iterator[_CollatedPart], epoch: Epoch) -> Iterator[Any]:
     for batch, size, _ in parts:
         epoch.announced.append(size)
         yield batch
 
 
-def _until_all_end(parts: Iterator[_Part], drops_rest: bool, overlap: Overlap | None) -> Iterator[_Part]:
+def _until_all_end(
+    parts: Iterator[_CollatedPart], drops_rest: bool, overlap: Overlap | None
+) -> Iterator[_CollatedPart]:
     """A rank whose stream has ended repeats its last batch, or under `drop_last` ends it for all."""
     last = None
     while not is_alone():
