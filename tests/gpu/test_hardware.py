@@ -261,7 +261,7 @@ CHOICES = {
     "topk": by_top_two,
     "time first": lambda scores, experts: by_top_two(scores.transpose(0, 1), experts).transpose(0, 1),
     "sort": lambda scores, experts: scores.argsort(descending=True),
-    "a threshold": lambda scores, experts: scores > 0.5,
+    "a threshold": lambda scores, experts: scores > 0.45,
     "round": lambda scores, experts: (4 * scores).round(),
 }
 
