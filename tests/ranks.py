@@ -110,6 +110,16 @@ def launch(
     return outcomes
 
 
+@contextlib.contextmanager
+def own_warnings():
+    """Records all of this rank's warnings. With a handler of its own, it leaves none to another rank."""
+    caught = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda *fields: caught.append(warnings.WarningMessage(*fields))
+        yield caught
+
+
 def free_port():
     with socket.create_server((LOOPBACK, 0)) as listener:
         return listener.getsockname()[1]
@@ -171,8 +181,7 @@ def _run_rank(job, rank, ranks, on_gpus, group, environment, limit, file):
         faulthandler.dump_traceback_later(
             limit * 0.9, file=stack.enter_context(file.with_suffix(".stacks").open("w"))
         )
-        caught = stack.enter_context(warnings.catch_warnings(record=True))
-        warnings.simplefilter("always")
+        caught = stack.enter_context(own_warnings())
         try:
             if on_gpus:
                 from .conftest import gpus

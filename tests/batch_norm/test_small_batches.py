@@ -1,6 +1,5 @@
 """The advice for a batch norm that sees only a few values on each rank."""
 
-import warnings
 from functools import partial
 
 import pytest
@@ -9,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ddpfix
 
-from ..ranks import run_ranks
+from ..ranks import own_warnings, run_ranks
 from .models import CHANNELS, SHAPES, Shape, around, assert_same_state, norm_1d, trained
 
 SMALL = SHAPES["1d"]
@@ -31,8 +30,7 @@ ADVISED = ("two samples", "strict", "in a wrapper", "pooled images")
 @pytest.fixture(scope="module")
 def results():
     def train(rank, shape, wrap, size):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with own_warnings() as caught:
             state = trained(shape, wrap, (size, size), rank, steps=6)
         return state, [str(each.message) for each in caught if str(each.message).startswith("ddpfix")]
 

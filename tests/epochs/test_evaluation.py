@@ -1,7 +1,5 @@
 """An evaluation over a sharded loader that is never gathered gets one warning, and a right script none."""
 
-import warnings
-
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -10,7 +8,7 @@ from torch.utils.data import DataLoader
 import ddpfix
 from ddpfix.epochs.evaluation import WATCH
 
-from ..ranks import run_ranks
+from ..ranks import own_warnings, run_ranks
 
 
 def train(model, loader):
@@ -73,8 +71,7 @@ def updates_batch_norm(model, loader):
 
 def warnings_of(script, **settings):
     WATCH.has_warned = False
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with own_warnings() as caught:
         torch.manual_seed(0)
         loader = ddpfix.shard(DataLoader(torch.randn(80, 2), 20))
         script(

@@ -5,7 +5,6 @@ The samples have uneven numbers of labels, and do not fill an epoch's last batch
 
 import os
 import tempfile
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -18,6 +17,7 @@ import ddpfix
 from ddpfix.simulator import count_work
 
 from ..oracle import weights_of
+from ..ranks import own_warnings
 from .checks import Result
 from .trainers import VOCABULARY, llama, logged_losses, stock_bert, stock_t5
 
@@ -244,8 +244,7 @@ def make_trainer(pipeline, count, folder, prepare, **settings):
 
 def trained(make, *, evaluates=True):
     """What came of training the Trainer that `make(folder)` returns."""
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with tempfile.TemporaryDirectory() as folder, own_warnings() as caught:
         trainer = make(folder)
         with count_work() as work:
             trainer.train()

@@ -24,7 +24,7 @@ from torch.utils.data import (
 
 import ddpfix
 
-from ..ranks import launch, run_ranks, succeeded
+from ..ranks import launch, own_warnings, run_ranks, succeeded
 from .training import quietly
 
 SAMPLES = list(range(22))
@@ -263,11 +263,12 @@ def test_data_sets_that_differ_are_told():
     def run(rank):
         for name, make in DIFFERENT.items():
             ddpfix.shard(make(0))
-            with pytest.warns(UserWarning, match="datasets-differ") as caught:
+            with own_warnings() as caught:
                 # Each warning comes once for a line, so each loader gets a line of its own.
                 loader = eval(
                     compile("shard(made)", name, "eval"), {"shard": ddpfix.shard, "made": make(rank)}
                 )
+            assert "datasets-differ" in str(caught[0].message)
             assert name in str(caught[0].message)
         assert len(list(loader)) == 10 + rank
         with pytest.raises(RuntimeError, match=r"cannot split the batches.*20 on rank 0 and 21"):

@@ -7,7 +7,6 @@ transformers' own, and are looked up from the model's classes. Nothing from the 
 import copy
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..reporting.warning import warn
 from .files import File
 from .matching import AVERAGED, ModelEntries, unwrapped
 
@@ -54,10 +54,9 @@ def convert(entries: ModelEntries, weights: Mapping[str, Any], file: File) -> Co
         for path, model in models:
             converted = _convert_for(model, path, converted, file)
     except (AttributeError, ImportError, TypeError) as error:  # the conversion is not a public interface
-        warnings.warn(
+        warn(
             f"ddpfix: cannot use this version of transformers to convert {file.name} ({error}), so its "
-            "tensors are read as they are. If save_pretrained wrote it, use from_pretrained.",
-            stacklevel=3,
+            "tensors are read as they are. If save_pretrained wrote it, use from_pretrained."
         )
         return as_saved
     new_fit = entries.fit(converted.weights)

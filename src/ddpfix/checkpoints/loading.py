@@ -2,13 +2,13 @@
 
 import os
 import tempfile
-import warnings
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from torch import nn
 
+from ..reporting.warning import warn
 from .archives import Scratch
 from .converting import convert
 from .files import File
@@ -67,22 +67,20 @@ def load_checkpoint(model: nn.Module, path: str | os.PathLike[str], *, strict: b
 def _warn_of_kept_values(chosen: LoadPlan, file: File) -> None:
     if chosen.reshaped:
         is_head = set(chosen.reshaped).isdisjoint(chosen.backbone)
-        warnings.warn(
+        warn(
             f"ddpfix: {file.name} has another shape for {listed(chosen.reshaped)}. They keep their present "
             + (
                 "values, as a new head."
                 if is_head
                 else "values. If they are no new head, check the model's configuration."
-            ),
-            stacklevel=3,
+            )
         )
     if absent := [key for key in chosen.backbone if key not in chosen.reshaped]:
-        warnings.warn(
+        warn(
             f"ddpfix: {file.name} lacks {len(absent)} keys that seem to be in the model's backbone, and not "
             f"in a new head: {listed(absent)}. They keep their present values, which are random in a new "
             "model. Check the model's class and configuration. If the file is for one part of the model, "
-            "pass that part to load_checkpoint.",
-            stacklevel=3,
+            "pass that part to load_checkpoint."
         )
 
 

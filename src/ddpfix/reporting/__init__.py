@@ -1,4 +1,4 @@
-"""What ddpfix tells the user. Nothing here imports the rest of the package."""
+"""What ddpfix tells the user. Of the rest of the package, it imports only `torch_private`."""
 
 from .findings import Finding, Rule
 from .locations import Location, calling_line

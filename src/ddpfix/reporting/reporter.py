@@ -60,7 +60,7 @@ class Reporter:
             return
         if not finding.patched:
             about = Location(finding.file, finding.line or 0) if finding.file else None
-            warn(f"ddpfix: {finding}", about, self._line_of_prepare)
+            warn(f"ddpfix: {finding}", about, self._line_of_prepare, subject=(self.model_name, key))
         elif self._announced:
             _log(logging.WARNING, f"ddpfix: {_one_line(finding)}")
 

@@ -3,7 +3,6 @@
 A script takes a `Run`, and `run.is_fixed` chooses between the fault and the remedy that its warning offers.
 """
 
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 import ddpfix
 
 from ...oracle import weights_of
+from ...ranks import own_warnings
 from ...training import batch, stack
 
 ROWS = 6
@@ -46,8 +46,7 @@ class Run:
 
 def observed(script, run):
     """The script's result, and ddpfix's warnings."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with own_warnings() as caught:
         torch.manual_seed(0)
         result = script(run)
     return result, [text for each in caught if (text := str(each.message)).startswith("ddpfix")]

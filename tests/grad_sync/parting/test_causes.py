@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from ddpfix.comm import digest
 
 from ...cases.case import WIDTH
 from ...oracle import assert_same_weights, weights_of
-from ...ranks import run_ranks
+from ...ranks import own_warnings, run_ranks
 from ...training import batch, names, seeded, stack
 from .scripts import Holding, Run, observed
 
@@ -364,7 +363,7 @@ def test_drift_is_found_without_waiting_for_a_gpu_that_is_a_step_behind():
 
         detector.Digest, run = Lagging, Run((rank,), device="cuda")
         model = run.prepare(stack(1))
-        with warnings.catch_warnings(record=True) as caught:
+        with own_warnings() as caught:
             run.fit(model, 18 + 8, step=step)
         return [str(each.message) for each in caught]
 
