@@ -58,3 +58,20 @@ def test_each_stray_is_blamed_on_the_side_that_made_it(tmp_path, report_of):
         ("", "x = self.shifted(x, torch.ones(4))"),
         ("", "return x + torch.ones(4)"),
     ]
+
+
+@pytest.mark.parametrize("casts", [True, False])
+def test_a_librarys_probe_is_a_finding_only_if_the_example_runs_it(casts):
+    transformers = pytest.importorskip("transformers", minversion="5")
+
+    class Net(transformers.PreTrainedModel):
+        def __init__(self):
+            super().__init__(transformers.PretrainedConfig())
+            self.layer = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.layer(x.to(self.dtype) if casts else x)
+
+    report = diagnosed(Net())
+    assert [each.name for each in report.findings] == ["dtype-probe"] * casts
+    assert any("dtype-probe" in note for note in report.notes) != casts

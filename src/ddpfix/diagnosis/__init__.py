@@ -4,9 +4,12 @@ from typing import Any
 
 from torch import nn
 
+from ..inspection.ownership import is_users_file
 from ..options import Options, check_module
+from ..patches.dtype_probe import DtypeProbe
 from ..patches.patcher import Patcher
-from ..reporting import Layout, Report, Reporter
+from ..reporting import Finding, Layout, Location, Report, Reporter
+from ..reporting.locations import quoted
 from ..unsupported import find_unsupported
 from ..wrapping import inside_wrappers
 from .example import try_example
@@ -44,5 +47,17 @@ def examine(model: nn.Module, example: Any, options: Options) -> Report:
         reporter.note(_WITHOUT_EXAMPLE)
     else:
         try_example(model, example, patcher, reporter, options)
+        for finding in reporter.withdraw_foreseen(_is_a_librarys_probe):
+            reporter.note(
+                f"{finding.name}: {quoted(Location(finding.file or '', finding.line or 0))} would fail in a "
+                "stock replica, but the example does not run it. prepare patches it for inputs that do."
+            )
         reporter.note(_ONE_PROCESS)
     return reporter.report()
+
+
+def _is_a_librarys_probe(finding: Finding) -> bool:
+    """A library has many branches that this model never takes, and a run confirms every probe it meets."""
+    return (
+        finding.name == DtypeProbe.rule.name and finding.file is not None and not is_users_file(finding.file)
+    )

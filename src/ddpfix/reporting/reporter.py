@@ -76,6 +76,15 @@ class Reporter:
                 if self._announced:
                     self._withheld.add(key)
 
+    def withdraw_foreseen(self, is_doubtful: Callable[[Finding], bool]) -> list[Finding]:
+        """Remove and return those of the foreseen findings that no call has confirmed and that match."""
+        with self._lock:
+            keys = [
+                key for key, each in self._findings.items() if key in self._foreseen and is_doubtful(each)
+            ]
+            self._foreseen.difference_update(keys)
+            return [self._findings.pop(key) for key in keys]
+
     def advise(self, finding: Finding) -> None:
         """Like `add`, but it never raises: a script that passed under `strict` has to go on passing."""
         self.add(finding, is_advice=True)
