@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import ddpfix
 
 from ..cases.case import WIDTH, TwoLayers
-from ..oracle import assert_same_weights, weights_of
+from ..oracle import assert_same_weights, fit, plain_sgd, weights_of
 from ..ranks import launch, run_ranks, succeeded
 from ..training import (
     TINY_BUCKETS,
@@ -225,6 +225,32 @@ def forward_under_no_sync_and_backward_outside():
 @pytest.mark.parametrize("group", [None, True], ids=["no group", "group"])
 def test_trains_as_on_one_device(build, group):
     assert_trains_right(build, lambda model: ddpfix.prepare(model, **TINY_BUCKETS), group=group)
+
+
+def test_weights_resized_after_training_began():
+    class Net(TwoLayers):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(1, WIDTH))
+
+        def forward(self, x):
+            return self.second(self.first(x) * self.scale.flatten())
+
+    def run(wrap, ranks):
+        def step(model, index, rank):
+            layer = model.second
+            if index == 2 and len(layer.weight) == WIDTH:
+                layer.weight.data = layer.weight.data.repeat(2, 1)
+                layer.bias.data = layer.bias.data.repeat(2) + ranks[0]  # the first rank's values count
+            if index == 4:
+                model.scale.data = model.scale.data.reshape(WIDTH, 1)
+            plain_step(model, index, rank)
+
+        model = wrap(seeded(Net, 0))
+        return weights_of(fit(model, step, ranks=ranks, steps=6, optimizer=plain_sgd(model)))
+
+    for weights in run_ranks(lambda rank: run(ddpfix.prepare, [rank])):
+        assert_same_weights(weights, run(lambda model: model, [0, 1]))
 
 
 def test_parameters_registered_in_another_order():

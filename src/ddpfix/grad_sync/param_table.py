@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from ..torch_private.reducer import IGNORED_NAMES, kept_apart_by_replicate, registered_tensors
 
-_dtype_of = attrgetter("dtype")
+_dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
 
 
 class TensorSpec(NamedTuple):
@@ -56,11 +56,11 @@ class ParamTable:
         slots, self.buffer_slots = registered_tensors(root)
         self._slots = list(filter(_is_weight, slots))
         self._weight_ids = set(map(id, self._slots))
-        self._layout = self._current_layout()
+        self._layout, self._shapes = self._current_layout(), self._current_shapes()
 
     def has_new_parameters(self, root: nn.Module) -> bool:
-        """Whether a parameter was added or replaced. What `functional_call` swaps in does not count."""
-        if self._has_gained_parameters():
+        """Whether a parameter was added, replaced or resized. What `functional_call` swaps in is none."""
+        if self._has_gained_parameters() or self._current_shapes() != self._shapes:
             return True
         slots = self._changed_slots(root)
         return slots is not None and any(
@@ -88,7 +88,10 @@ class ParamTable:
     def _current_layout(self) -> tuple[object, ...]:
         parameters = self.parameters
         device = parameters[0].device if parameters else None
-        return device, list(map(_dtype_of, parameters)), list(map(torch.Tensor.numel, parameters))
+        return device, list(map(_dtype_of, parameters)), self._current_shapes()
+
+    def _current_shapes(self) -> list[torch.Size]:
+        return list(map(_shape_of, self.parameters))
 
 
 def common_module(names: Collection[str]) -> str:

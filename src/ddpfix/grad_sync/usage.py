@@ -80,6 +80,7 @@ class UsageTracker:
         self.reset()
 
     def set_params(self, params: ParamTable) -> None:
+        self._release_resized(self._params)
         self._params = params
         self._searched, self._last_pass = [], ()
         self._record_changes()
@@ -201,6 +202,13 @@ class UsageTracker:
         elif self._accumulators is None and not self._params.lazy:
             self._accumulators = self._current_accumulators()
             self._trainable |= self._accumulators.keys()
+
+    def _release_resized(self, old: ParamTable) -> None:
+        """While a parameter's accumulator is alive, autograd expects gradients of the shape that it had."""
+        for spec, parameter in zip(old.specs, old.parameters, strict=True):
+            if self._accumulators and parameter.shape != spec.shape:
+                self._accumulators.pop(spec.name, None)
+                self._changed.add(spec.name)
 
     def _record_changes(self) -> None:
         """A parameter that is cast or replaced gets a new accumulator, on which stock DDP has no hook."""
