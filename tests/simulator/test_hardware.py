@@ -137,3 +137,12 @@ def test_rounding_by_batch_size(make, dtype, least, most):
         whole, again, half = (layer(each)[0].flatten()[:512].float() for each in (x, x, x[:2]))
         assert torch.equal(whole, again)
         assert least < (whole - half).abs().max() / whole.abs().max() < most
+
+
+def test_a_tensor_that_is_resized_is_counted_at_its_new_size():
+    with simulate(memory="1MB"):
+        x = torch.empty(0, device="cuda")
+        x.resize_(1000)
+        assert torch.cuda.memory_allocated(0) == 4000
+        torch.ones(3000, out=x.resize_(0))
+        assert torch.cuda.memory_allocated(0) == 12000

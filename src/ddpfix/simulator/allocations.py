@@ -28,7 +28,8 @@ class Allocations(TorchDispatchMode):
             operands = [storage_of(each) for each in tensors_in((*args, *kwargs.values()))]
             if (budget := _budget_for(func, args, operands, result)) is not None:
                 for storage in map(storage_of, tensors_in((result,))):
-                    if not any(storage is operand for operand in operands):
+                    # An operand that is returned may have been resized.
+                    if budget_of(storage) is budget or not any(storage is each for each in operands):
                         budget.charge(storage)
         return result
 
