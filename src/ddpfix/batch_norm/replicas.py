@@ -7,7 +7,9 @@ copies between GPUs. The replicas then share one autograd graph, so nothing wait
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -178,11 +180,15 @@ class UnreachablePart:
 def statistics_undone_on_error(model: nn.Module) -> Iterator[None]:
     """The first replica updates the model's own running statistics, and a failed split call runs again."""
     layers = (each for each in model.modules() if isinstance(each, STATISTICS_LAYER) and each.training)
-    buffers = (buffers_of(layer).get(name) for layer in layers for name in STATISTICS)
-    saved = [(buffer, buffer.clone()) for buffer in buffers if buffer is not None]
+    groups: dict[Hashable, list[Tensor]] = defaultdict(list)  # one kernel copies each, on every call
+    for buffer in (buffers_of(layer).get(name) for layer in layers for name in STATISTICS):
+        if buffer is not None:
+            groups[buffer.device, buffer.dtype, buffer.shape].append(buffer)
+    saved = [torch.stack(group) for group in groups.values()]
     try:
         yield
     except BaseException:
-        for buffer, value in saved:
-            buffer.data.copy_(value)
+        with contextlib.suppress(RuntimeError):  # after a kernel's assert, the first error has the line
+            for buffer, value in zip(chain(*groups.values()), chain(*saved), strict=True):
+                buffer.data.copy_(value)
         raise

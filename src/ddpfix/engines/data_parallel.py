@@ -256,20 +256,18 @@ class _SplitCall:
         )
         call_draws = CallDraws(devices[0], {**self.located.generators(), **scatter.generators()}, draw_plan)
         draws = [ReplicaDraws(call_draws, index, device) for index, device in enumerate(devices)]
-        # The first replica updates the model's own running statistics, and its results may yet be dropped.
-        may_be_dropped = self._options.sync_batch_norm or recorder is not None
-        with statistics_undone_on_error(call.model) if may_be_dropped else contextlib.nullcontext():
-            try:
+        try:
+            with statistics_undone_on_error(call.model):
                 with distinct_gpu_noise(devices):
                     chunks = self._run_replicas(plan, devices, draws, recorder)
                     self._check_errors(chunks, must_raise=is_last_try and isinstance(plan, Unverified))
                 if recorder is not None:
                     recorder.finish(site for each in draws for site in each.host_sites())
                 result, writes = self._gather(chunks, plan)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                raise SplitTooLarge(_full_gpus(error, devices)) from None
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise SplitTooLarge(_full_gpus(error, devices)) from None
         self._planner.apply(writes, call.model)
         call_draws.advance(draws)
         self.written_tensors = written_tensors(writes)
