@@ -4,8 +4,12 @@ These need the simulator's budgets and its way to start afresh after an assert, 
 """
 
 import contextlib
+import copy
+import functools
 import gc
+import os
 import traceback
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +20,7 @@ from torch.nn import functional
 import ddpfix
 from ddpfix.simulator import batch_dependent_rounding, count_work, why_unavailable
 
+from ..conftest import is_simulated
 from .parity import Net, assert_same, batch, model_of, split_right, train, whole_with_warning
 
 
@@ -23,6 +28,8 @@ from .parity import Net, assert_same, batch, model_of, split_right, train, whole
 def _needs_the_simulator():
     if reason := why_unavailable():
         pytest.skip(reason)
+    if is_simulated():
+        pytest.skip("starts a simulation of its own, and one is running")
 
 
 @contextlib.contextmanager
@@ -164,6 +171,27 @@ def test_a_full_gpu_makes_calls_run_whole_and_the_remedy_works(left, from_step):
         assert split_right(Net, loss, device_ids=[0, 1]).gpus == {0, 1}
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, ValueError])
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, functools.partial(nn.BatchNorm1d, momentum=None)])
+@pytest.mark.filterwarnings("ignore:ddpfix")
+def test_a_split_that_fails_on_a_later_call_updates_running_statistics_once(norm, error):
+    class Fails(nn.Module):
+        def forward(self, x):
+            if x.device.index == 1 and os.environ.get("FAILS"):
+                raise error
+            return x
+
+    with ddpfix.simulate():
+        model = ddpfix.prepare(nn.Sequential(norm(8), Fails()).cuda())
+        for step in range(3):
+            model(batch(step))
+        expected = copy.deepcopy(model[0])
+        expected(batch(3))
+        with mock.patch.dict(os.environ, FAILS="1"):
+            model(batch(3))
+        torch.testing.assert_close(model[0].state_dict(), expected.state_dict())
+
+
 @pytest.mark.filterwarnings("ignore:ddpfix.*unchecked-split")
 def test_a_batch_that_fits_nowhere_raises_and_a_smaller_one_is_split():
     def forward(net, x):
@@ -192,6 +220,7 @@ WHOLE_BATCH_ONLY = {
         x.sigmoid(), x.detach() * 0 + 6 / len(x)
     ),
     "weights to sample by": lambda x, order: x + 0 * torch.multinomial(x.new_full((2,), len(x) - 3), 1)[0],
+    "chances": lambda x, order: x * torch.bernoulli(x.detach() * 0 + 6 / len(x)),
     "repeats": lambda x, order: x.repeat_interleave(order.to(x.device), 0, output_size=15),
 }
 
@@ -262,6 +291,8 @@ CHOICES = {
     "time first": lambda scores, experts: by_top_two(scores.transpose(0, 1), experts).transpose(0, 1),
     "sort": lambda scores, experts: scores.argsort(descending=True),
     "a threshold": lambda scores, experts: scores > 0.45,
+    "a cast": lambda scores, experts: (4 * scores).long(),
+    "two tensors": lambda scores, experts: scores > scores.roll(1, -1),
     "round": lambda scores, experts: (4 * scores).round(),
 }
 
@@ -309,6 +340,65 @@ class Amplifying(nn.Sequential):
 def test_a_model_that_amplifies_rounding_is_split_unless_it_mixes_samples(dtype, depth):
     assert findings_with_rounding(lambda: Amplifying(depth, 0), 64, 32, dtype=dtype) == []
     assert findings_with_rounding(lambda: Amplifying(depth, 0.2), 64, 32, dtype=dtype) == ["runs-whole"]
+
+
+class AfterLayers(nn.Module):
+    def __init__(self, depth, end):
+        super().__init__()
+        self.body, self.side, self.end = Amplifying(depth, 0), nn.Linear(32, 32), end
+
+    def forward(self, x):
+        return self.end(self.body(x), self.side(x))
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda deep, side, weak: deep + weak * deep.roll(1, 0),
+        lambda deep, side, weak: (deep, side * (1 + 2 * weak * (len(side) == 64))),
+    ],
+    ids=["after the deep layers", "beside them"],
+)
+@pytest.mark.parametrize("dtype, depth, weak", [(torch.bfloat16, 10, 0.1), (torch.float32, 32, 1e-3)])
+@pytest.mark.filterwarnings("ignore:ddpfix")
+def test_amplified_rounding_hides_no_weak_dependence_on_the_batch(dtype, depth, weak, end):
+    def build():
+        return AfterLayers(depth, functools.partial(end, weak=weak))
+
+    assert findings_with_rounding(build, 64, 32, dtype=dtype) == ["runs-whole"]
+
+
+def centred_and_masked(scores):
+    return (scores - scores.mean(0)).masked_fill(torch.arange(32, device=scores.device) < 4, -1000)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda _, scores: scores > scores.float().quantile(0.9).item(),
+        lambda _, scores: (scores - scores.mean(0)).topk(2).indices,
+        lambda _, scores: centred_and_masked(scores).max(-1).indices,
+        lambda _, scores: centred_and_masked(scores),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.filterwarnings("ignore:ddpfix")
+def test_neither_a_near_tie_nor_a_mask_hides_a_statistic_of_the_batch(dtype, end):
+    assert findings_with_rounding(lambda: AfterLayers(1, end), 64, 32, dtype=dtype) == ["runs-whole"]
+
+
+@pytest.mark.parametrize("name", ["argmax", "topk", "time first", "a threshold"])
+def test_a_near_tie_behind_a_kernel_without_wider_dtypes_does_not_stop_the_split(name, monkeypatch):
+    def linear(x, *weights, plain=functional.linear):
+        if x.dtype != torch.bfloat16:
+            raise NotImplementedError
+        return plain(x, *weights)
+
+    def dispatched(*args):
+        return torch.overrides.handle_torch_function(linear, args, *args)
+
+    monkeypatch.setattr(functional, "linear", dispatched)
+    assert findings_with_rounding(lambda: Experts(CHOICES[name]), 6, 200, 16) == []
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])

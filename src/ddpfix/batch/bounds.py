@@ -31,6 +31,8 @@ def check_operands(name: str, args: Any, kwargs: dict[str, Any]) -> None:
     if not isinstance(first, torch.Tensor):
         return
     name = name.partition(".")[0]  # `torch.ops` adds the overload
+    if name == "bernoulli_":  # its first operand is only written
+        return
     name = name if name.endswith("__") else name.removesuffix("_")
     if name not in _CHECKED and not name.startswith(_ALONG_A_DIM):
         return
@@ -146,6 +148,10 @@ def _repeats_fit(first: torch.Tensor, given: Given) -> bool:
 # By function: a test of its arguments, and what that asks for.
 _VALUES: dict[str, tuple[Callable[[torch.Tensor, Given], bool], str]] = {
     ASYNC_ASSERT: (lambda first, given: bool(first), "a true condition"),
+    "bernoulli": (
+        lambda first, given: given(1, "p") is not None or _are_probabilities(first),
+        "values from 0 to 1",
+    ),
     "binary_cross_entropy": (
         lambda first, given: _are_probabilities(first, given(1, "target")),
         "values from 0 to 1",

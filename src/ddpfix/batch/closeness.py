@@ -9,7 +9,7 @@ from ..utils.trees import parts_of
 
 # Relative to a typical element. Another batch size means other kernels, and so other rounding.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 5e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-MASKED = 1e4  # larger values stand for minus infinity, and must not set the scale
+MASKED = 500  # larger values may stand for minus infinity, as -1e3 does, and must not set the scale
 _MAX_DEPTH = 32
 _BLOCKS, _MIN_BLOCK = 64, 2**13
 

@@ -1,8 +1,9 @@
 """Has a trial's chunks settle near-ties as the whole batch did.
 
-Kernels round differently at another batch size. Behind `argmax`, `topk` or a threshold, that can give another
-prediction or another expert, and so a large difference that the split did not cause. A chunk therefore takes
-the whole batch's choice wherever its own scores make that choice as good, to within rounding.
+Some kernels round differently at another batch size even with `exact_sums.py`. Behind `argmax`, `topk` or a
+threshold, that can give another prediction or another expert, and so a large difference that the split did
+not cause. A chunk therefore takes the whole batch's choice wherever its own scores make that choice as good,
+to within rounding. A weak dependence on the batch looks the same, so the trial checks the earlier layers.
 """
 
 from collections import defaultdict
@@ -44,6 +45,7 @@ class Choices:
         self._recorded: dict[Hashable, list[_Choice]] = defaultdict(list)  # by function and line
         self._turns: dict[Hashable, int] = defaultdict(int)
         self._room = _MAX_RECORDED
+        self.has_flipped = False  # it has taken a choice that its own scores rank lower
 
     def settle(
         self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any, tolerance: float
@@ -75,6 +77,7 @@ class Choices:
             each.float() for each in (step(scores - margin), step(scores + margin), theirs)
         )
         is_near = ((wanted - below) * (wanted - above) <= 0) & ((wanted - own.float()).abs() <= 1)
+        self.has_flipped |= bool((is_near & (theirs != own)).any())
         return torch.where(is_near, theirs, own)
 
     def _select(
@@ -88,7 +91,9 @@ class Choices:
         if not is_ordered:
             best, other = best.sort(dim)[0], other.sort(dim)[0]
         is_near = (best == other) | ((best - other).abs() <= _margin(scores.detach(), best, tolerance))
-        chosen = torch.where(is_near.all(dim, keepdim=True), theirs, own)
+        is_taken = is_near.all(dim, keepdim=True)
+        self.has_flipped |= bool((is_taken & (best != other)).any())
+        chosen = torch.where(is_taken, theirs, own)
         if isinstance(result, torch.Tensor):
             return chosen.reshape(indices.shape)
         return type(result)([each.reshape(indices.shape) for each in (scores.gather(dim, chosen), chosen)])
@@ -117,8 +122,6 @@ class Choices:
         whole, samples = choice.chosen, self._samples
         if whole.dim() != own.dim() or whole.dtype != own.dtype:
             return []
-        if len(samples) == batch:  # a second run of the whole batch
-            return [whole] if whole.shape == own.shape else []
         shorter = [each for each in range(own.dim()) if own.shape[each] != whole.shape[each]]
         # With equal shapes, the scores were reduced over the batch. Along `dim`, the samples compete.
         if len(shorter) != 1 or shorter[0] == dim:

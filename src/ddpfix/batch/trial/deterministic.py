@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from ..closeness import TOLERANCES
 from ..draws import DROPOUTS, ReplicaDraws
 from ..errors import NotForReplicas
 from .choices import Choices
+from .exact_sums import make_exact
 from .layers import LayerOutputs
 from .noise import DRAWS, FixedNoise
 
@@ -64,10 +65,11 @@ class DeterministicMode(TorchFunctionMode):
         samples: range,
         runs_backward: bool,
         syncs_batch_norm: bool,
+        has_exact_sums: bool,
     ) -> None:
         super().__init__()
         self._draws, self._runs_backward = draws, runs_backward
-        self._syncs_batch_norm = syncs_batch_norm
+        self._syncs_batch_norm, self._has_exact_sums = syncs_batch_norm, has_exact_sums
         self._statistics_of_whole: list[Any] = whole.statistics if whole else []
         self._is_in_forward = False
         self._detached = WeakIdKeyDictionary()  # the tensors that were computed from a detached activation
@@ -80,6 +82,7 @@ class DeterministicMode(TorchFunctionMode):
         self.reads_values = False  # the model's own code turns a tensor into a Python number
         self.freezes_weights = False  # which on a replica would freeze only its copy
         self.layers = LayerOutputs()
+        self.layers_before_flip: set[Hashable] | None = None  # set once it takes a choice of the whole's
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -101,7 +104,10 @@ class DeterministicMode(TorchFunctionMode):
             hold_during_recomputation(self, CallStack())
         was_trained = bool(args) and id(args[0]) in self.weights and args[0].requires_grad
         result = self._call(func, name, args, kwargs)
-        result = self.choices.settle(func, args, kwargs, result, self.tolerance)
+        if self._has_exact_sums:
+            result = self.choices.settle(func, args, kwargs, result, self.tolerance)
+            if self.choices.has_flipped and self.layers_before_flip is None:
+                self.layers_before_flip = self.layers.seen() - set(_CHOOSING)
         self.freezes_weights |= was_trained and not args[0].requires_grad
         self._record(name, operands_of(args, kwargs), result)
         return result
@@ -145,13 +151,13 @@ class DeterministicMode(TorchFunctionMode):
                 self._draws.log_replaced(name, values, None)
             # A weight that was dropped out is no longer a Parameter, and code relies on that.
             return values.view_as(values) if is_on and isinstance(values, nn.Parameter) else values
+        check_operands(name, args, kwargs)  # also for noise that is replaced, which the real call draws
         generator = kwargs.get("generator")
         is_noise = name in DRAWS and self.noise.count < _MAX_DRAWS and self._draws.can_replace(generator)
         if is_noise and (noise := self.noise.replace(name, args, kwargs)) is not None:
             if self._is_in_forward:
                 self._draws.log_replaced(name, noise, generator)
             return noise
-        check_operands(name, args, kwargs)
         if name in _RECURRENT:
             args = tuple(0.0 if type(each) is float else each for each in args)
         elif name in ("multi_head_attention_forward", "rrelu"):
@@ -161,7 +167,10 @@ class DeterministicMode(TorchFunctionMode):
             kwargs.pop("dropout_p", None)
         elif func is nn.functional.batch_norm:
             args, kwargs = (), self._with_fixed_statistics(_BATCH_NORM.bind(*args, **kwargs).arguments)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if self._has_exact_sums:
+            make_exact(func, args, kwargs, result)
+        return result
 
     def notes(self) -> Iterator[str]:
         if self.statistics and not self._syncs_batch_norm:

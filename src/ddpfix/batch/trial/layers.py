@@ -44,6 +44,9 @@ class LayerOutputs:
             if (samples := samples_of(rows)) is not None:
                 self._outputs.append(_Output(RowsKey(layer, dim, rows.shape[1:]), samples, draws_before))
 
+    def seen(self) -> set[Hashable]:
+        return {output.key.layer for output in self._outputs}
+
     def rows(self, max_draws: int) -> dict[RowsKey, torch.Tensor]:
         groups = defaultdict(list)
         for key, samples, draws_before in self._outputs:

@@ -27,7 +27,6 @@ from ..gather.reductions import ReductionTrace
 from ..scatter import Scatter
 from .deterministic import DeterministicMode
 from .layers import RowsKey
-from .sensitivity import perturb
 
 _NEARLY_ZERO = 1e-3
 
@@ -67,6 +66,7 @@ class TrialRunner:
         self._patcher, self._method, self._devices = patcher, method, devices
         self._syncs_batch_norm = syncs_batch_norm
         self.model = located.model
+        self.has_exact_sums = False  # in the runs from now on
         self.shared = SharedState(located, [value for _, value in scatter.arguments.named()])
         self._start = DeviceRandomState(devices)
         self._draws = CallDraws(devices[0], {**located.generators(), **scatter.generators()})
@@ -81,26 +81,26 @@ class TrialRunner:
         *,
         keeps_activations: bool = False,
         is_reseeded: bool = False,
-        perturbed_for: float = 0,
     ) -> TrialRun:
-        """One chunk, or the whole batch for None. `perturbed_for` is a tolerance: see `sensitivity.py`."""
+        """One chunk, or the whole batch for None."""
         device = device or self._devices[index or 0]
         draws = ReplicaDraws(self._draws, 0, device, is_reseeded=is_reseeded)
         mode = DeterministicMode(
             draws,
-            None if index is None and not perturbed_for else self._whole,
+            None if index is None else self._whole,
             scatter.samples(index),
             keeps_activations,
             self._syncs_batch_norm,
+            self.has_exact_sums,
         )
-        if index is None and not is_reseeded and not perturbed_for:
+        if index is None and not is_reseeded:
             self._whole = mode
         if is_reseeded:
             self._start.reseed()
         before = DeviceRandomState(self._devices)
         run = TrialRun(ChunkResult(device), mode, draws)
         try:
-            self._run(run, scatter, index, keeps_activations, perturbed_for)
+            self._run(run, scatter, index, keeps_activations)
         except Exception as error:
             run.chunk.error = error
         _raise_if_fatal(run.chunk.error, is_chunk=index is not None)
@@ -130,14 +130,7 @@ class TrialRunner:
         torch.clear_autocast_cache()
         return self.shared.restore()
 
-    def _run(
-        self,
-        run: TrialRun,
-        scatter: Scatter,
-        index: int | None,
-        keeps_activations: bool,
-        perturbed_for: float,
-    ) -> None:
+    def _run(self, run: TrialRun, scatter: Scatter, index: int | None, keeps_activations: bool) -> None:
         patcher, device = self._patcher, run.chunk.device
         substitutes = {**self.shared.array_copies(), **run.draws.substitutes}
         with making_replicas():
@@ -146,8 +139,6 @@ class TrialRunner:
                 root, device, self.shared.located, Isolated(self._initial_values), substitutes
             )
             args, kwargs = scatter.chunk(index, replica)
-        if perturbed_for:
-            perturb(root.parameters(), perturbed_for)
         run.mode.weights = {id(each): number for number, each in enumerate(root.parameters())}
         run.weights = [each for each in root.parameters() if each.requires_grad and each.is_leaf]
         inputs = [(each, each.requires_grad) for each in tensors_in((args, kwargs))]

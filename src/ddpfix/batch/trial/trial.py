@@ -26,7 +26,6 @@ from .gradients import GradientsDiffer, Inconclusive, compare_gradients
 from .layers import Layers, compare_layers
 from .precision import without_tf32
 from .runner import TrialRun, TrialRunner
-from .sensitivity import tolerance_for_rounding
 from .stock_faults import line_of_forward, stock_faults
 
 
@@ -43,7 +42,7 @@ def run_trial(
 ) -> SplitPlan:
     """It leaves the model, the arguments and the random state as they were.
 
-    With `may_reread`, other readings of the shapes are tried if `scatter` does not pass.
+    With `tries_other_readings`, other readings of the shapes are tried if `scatter` does not pass.
     """
     if reason := hazards.before_running(located):
         return RunWhole(reason)
@@ -64,6 +63,11 @@ def _until_out_of_memory() -> Iterator[None]:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
+
+
+def _is_mismatch(plan: SplitPlan) -> bool:
+    """Whether the chunks ran, and their results, writes or gradients were not the whole batch's."""
+    return isinstance(plan, RunWhole) and bool(plan.reason == CHANGES or plan.path or plan.forced_split)
 
 
 class _Trial:
@@ -90,18 +94,34 @@ class _Trial:
         if refusal := self._refusal():
             return refusal
         plan = self._check(self._scatter)
-        if isinstance(plan, RunWhole) and plan.reason == CHANGES:
-            with _until_out_of_memory():
-                plan = self._check(self._scatter) if self._widen_tolerance() else plan
         if isinstance(plan, Verified) or (
             isinstance(plan, Unverified) and plan.basis is Basis.FORWARD_RAISES
         ):
             return plan
+        differing = [self._scatter] if _is_mismatch(plan) else []
         for scatter in other_readings(self._scatter) if tries_other_readings else ():
             with _until_out_of_memory():
                 if isinstance(other := self._check(scatter), Verified) and not other.repeats_work:
                     return other
-        return replace(plan, is_provisional=bool(self._whole.chunk.writes))
+                differing += [scatter] if _is_mismatch(other) else []
+        plan = replace(plan, is_provisional=bool(self._whole.chunk.writes))
+        if differing and self._devices[0].type == "cuda":
+            with _until_out_of_memory():
+                return self._first_to_pass_with_exact_sums(differing) or plan
+        return plan
+
+    def _first_to_pass_with_exact_sums(self, scatters: Sequence[Scatter]) -> SplitPlan | None:
+        """Rounding may have caused the mismatch. This is slower, and the tolerance is the same."""
+        self._runner.has_exact_sums = True
+        del self._whole  # its results take room
+        self._whole = self._run(self._scatter, None)
+        for scatter in scatters if self._whole.chunk.error is None else ():
+            plan = self._check(scatter)
+            if scatter is self._scatter and not isinstance(plan, RunWhole):
+                return plan
+            if isinstance(plan, Verified) and not plan.repeats_work:
+                return plan
+        return None
 
     def _run(self, scatter: Scatter, index: int | None, device: torch.device | None = None) -> TrialRun:
         """Raises if it runs out of memory on the first GPU. Another GPU that is full is left out."""
@@ -171,27 +191,22 @@ class _Trial:
             whole, *chunks = (run.layer_rows(plan) for run in (self._whole, *runs))
             return compare_layers(whole, chunks, self._tolerance)
 
+        if not all(self._rounding_explains_flip(run, runs) for run in runs):
+            return Layers.DIFFERENT
         before_draws = compare(draws)
         if before_draws is Layers.DIFFERENT or not draws.per_sample:
             return before_draws
         throughout = compare(DrawPlan())
         return Layers.INCOMPLETE if throughout is Layers.DIFFERENT else throughout
 
-    def _widen_tolerance(self) -> bool:
-        """Allow for as much as this model amplifies rounding. Returns whether that is more than before."""
-        before = self._tolerance
-        if self._devices[0].type != "cuda":
-            return False
-        other = self._runner.run(
-            self._scatter, None, keeps_activations=self._keeps_activations, perturbed_for=before
-        )
-        if other.chunk.error is not None:
-            return False
-        ours, theirs = (
-            (run.chunk.result, list(run.layer_rows(DrawPlan()).values())) for run in (other, self._whole)
-        )
-        self._tolerance = tolerance_for_rounding(lambda each: are_close(ours, theirs, each), before)
-        return self._tolerance > before
+    def _rounding_explains_flip(self, flipped: TrialRun, runs: list[TrialRun]) -> bool:
+        """If every layer before a near-tie gave the whole batch's very numbers, other samples decided it."""
+        earlier = flipped.mode.layers_before_flip
+        if earlier is None:
+            return True
+        whole, *chunks = (run.layer_rows(DrawPlan()) for run in (self._whole, *runs))
+        whole = {key: rows for key, rows in whole.items() if key.layer in earlier}
+        return compare_layers(whole, chunks, 0) is Layers.DIFFERENT
 
     def _learn(self, scatter: Scatter, runs: list[TrialRun], draws: DrawPlan) -> Verified:
         """Raises `CannotGather` if no rule gives the whole batch's results and writes."""
