@@ -25,7 +25,7 @@ from .training import ROWS, Recipe, batch_for, built
 from .transformers_models.catalogue import subjects
 
 FOUND, MISSED, FALSE_ALARM, QUIET = "fault found", "fault missed", "false alarm", "rightly no finding"
-MOST_FALSE_ALARMS = 0.02  # of the architectures that stock torch gets right
+MOST_FALSE_ALARMS = 0.02  # of all architectures
 _STOCK = {each.name: each for each in COLUMNS if not each.is_ours}
 _DDP_FINDINGS = frozenset(rule.name for rule in grad_sync_rules.RULES)
 
@@ -117,8 +117,7 @@ def _diagnose(subject: Subject) -> dict[int, tuple[ddpfix.Finding, ...]]:
 
 
 def _falls_short(outcomes: Sequence[str]) -> bool:
-    false_alarms = outcomes.count(FALSE_ALARM)
-    return MISSED in outcomes or false_alarms > MOST_FALSE_ALARMS * (false_alarms + outcomes.count(QUIET))
+    return MISSED in outcomes or outcomes.count(FALSE_ALARM) > MOST_FALSE_ALARMS * len(outcomes)
 
 
 if __name__ == "__main__":

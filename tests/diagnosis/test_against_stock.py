@@ -104,3 +104,32 @@ def test_write_is_a_finding_unless_stock_keeps_it(write, expected):
         model(torch.randn(4, 4).cuda())
         assert [each.name for each in ddpfix.report(model).findings] == expected
         assert model.settings.task or model.settings.calls or model.mode
+
+
+def test_hook_that_forward_registers_is_a_finding():
+    """Stock replicas share the table of hooks, so each would add one to it."""
+
+    def finish(model, y, labels):
+        if not model.child._forward_hooks:
+            model.child.register_forward_hook(lambda *_: None)
+        return model.child(y)
+
+    model = Wrapped(finish)
+    model.child = nn.ReLU()
+    assert [each.name for each in ddpfix.diagnose(model, torch.randn(4, 4)).findings] == ["lost-state"]
+
+
+def test_a_write_does_not_hide_a_loss_across_samples():
+    def finish(model, y, labels):
+        model.settings.task = "ranking"
+        return (y @ y.T).logsumexp(1).mean()
+
+    assert names(finish) == ["runs-whole"]
+
+
+@pytest.mark.parametrize(("layer", "expected"), [(nn.ReLU, []), (nn.PReLU, ["captured-submodule"])])
+def test_captured_layer_is_a_fault_only_if_it_holds_something(layer, expected):
+    model = Wrapped(lambda model, y, labels: model.layers[0](y))
+    model.activation = layer()
+    model.layers = [model.activation]
+    assert [each.name for each in ddpfix.diagnose(model, torch.randn(4, 4)).findings] == expected

@@ -14,13 +14,16 @@ from ..batch import advice
 from ..batch.draws import CallDraws, DrawPlan, ReplicaDraws, Site
 from ..batch.plan import RunWhole, Verified
 from ..batch.scatter import Arguments, Scatter
+from ..batch.trial.stock_faults import line_of_forward
 from ..batch.trial.trial import run_trial
 from ..grad_sync.dry_run import dry_run
 from ..options import Options
+from ..patches.lost_state import LostState
 from ..patches.patcher import Patcher
 from ..replicas.building import isolated_copy
-from ..replicas.replica import Isolated, in_replica, making_replicas
+from ..replicas.replica import Isolated, Replica, in_replica, making_replicas
 from ..replicas.shared_state import SharedState
+from ..replicas.writes import ARGUMENT_PREFIX
 from ..reporting import Reporter
 from ..torch_private.modules import BACKWARD_HOOK_TABLES, IS_REPLICA, is_lazy
 from ..utils.devices import device_of
@@ -49,11 +52,19 @@ def try_example(
         with in_replica(), torch.inference_mode(False), without_compiled_wrappers(model):
             shared = SharedState(patcher.locate(model))
             try:
-                call = _run(shared, _as_function(example, model), home, patcher, reporter)
+                call, twin = _run(shared, _as_function(example, model), home, patcher, reporter)
             finally:
                 shared.restore()
-            if call is not None and not any(map(is_lazy, model.parameters())):
-                _try_splitting(model, call, home, patcher, reporter, options)
+            if (
+                call is not None
+                and not any(map(is_lazy, model.parameters()))
+                and not _try_splitting(model, call, home, patcher, reporter, options, is_first=True)
+            ):
+                # `prepare` would run this call whole and try again. The copy has had that call.
+                again = Patcher(reporter, options.skip)
+                _try_splitting(twin.root, call, home, again, reporter, options, is_first=False)
+            for step in twin.cycle_breakers:
+                step()
     except Exception as error:
         if hasattr(error, "add_note"):
             error.add_note(_EXAMPLE_FAILED)
@@ -99,8 +110,8 @@ def _run(
     home: torch.device,
     patcher: Patcher,
     reporter: Reporter,
-) -> Arguments | None:
-    """Returns the arguments of the example's first call to the model."""
+) -> tuple[Arguments | None, Replica]:
+    """Returns the arguments of the example's first call to the model, and the copy that it ran on."""
     model, held_generators = shared.located.model, shared.located.generators()
     # The example draws from copies of these generators, which other threads may be using.
     copied = DrawPlan(shared=frozenset(map(Site, ("random", "numpy.random", *held_generators))))
@@ -131,9 +142,7 @@ def _run(
     with draws.active(), placement if home.type == "cpu" else contextlib.nullcontext():
         dry_run(twin, lambda: guard.run(functools.partial(example, twin)), reporter)
     hook.remove()
-    for step in replica.cycle_breakers:
-        step()
-    return calls[0] if calls else None
+    return calls[0] if calls else None, replica
 
 
 def _try_splitting(
@@ -143,11 +152,14 @@ def _try_splitting(
     patcher: Patcher,
     reporter: Reporter,
     options: Options,
-) -> None:
+    *,
+    is_first: bool,
+) -> bool:
+    """False if the call changes the model, so that the next one may go differently."""
     scatter = Scatter(call, options.split, 2)
     if len(scatter.sizes) < 2:
         reporter.note("The example has fewer than two samples, so splitting it was not tried.")
-        return
+        return True
     with EmulatedPlacement(model, lambda *_: True) if home.type == "cpu" else contextlib.nullcontext():
         plan = run_trial(
             patcher,
@@ -158,10 +170,17 @@ def _try_splitting(
             options.gather,
             syncs_batch_norm=options.sync_batch_norm,
         )
-    if isinstance(plan, RunWhole) and plan.is_provisional:
-        reporter.note("The example's call changes the model, so its first trial split says little.")
-    else:
-        scatter = scatter if isinstance(plan, RunWhole) else scatter.with_reading(plan.reading)
-        advice.report_and_choose(reporter, model, scatter, plan, options.skip)
+    if not isinstance(plan, Verified) and plan.is_provisional and is_first:
+        path = plan.path.partition("<")[0] if isinstance(plan, RunWhole) else ""
+        if path and not path.startswith(("output", ARGUMENT_PREFIX)) and patcher.keeps_writes:
+            problem = (
+                f"Forward changes `{path}`. Under DataParallel each replica would do so, from its own chunk."
+            )
+            action = "such a call runs whole on the first GPU, and the next is tried again."
+            reporter.add(LostState.rule.finding("", line_of_forward(model), problem=problem, action=action))
+        return False
+    scatter = scatter if isinstance(plan, RunWhole) else scatter.with_reading(plan.reading)
+    advice.report_and_choose(reporter, model, scatter, plan, options.skip)
     for path in plan.written_paths if isinstance(plan, Verified) else ():
         patcher.on_write(model, path)
+    return True

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 from ..device_guard.guard import Mismatch
 from ..inspection.edges import Key
-from ..inspection.graph import ModelGraph
-from ..inspection.kinds import Kind
+from ..inspection.graph import ModelGraph, class_of
+from ..inspection.kinds import Kind, is_library_class
 from ..replicas.replica import Replica
 from ..reporting import Finding, Location, Rule
-from ..torch_private.modules import FORWARD_HOOK_TABLES
+from ..torch_private.modules import FORWARD_HOOK_TABLES, buffers_of, parameters_of
 from .patch import Patch
 
 RULE = Rule(
@@ -45,7 +46,8 @@ class CapturedSubmodule(Patch):
             for key, child in node.edges.items():
                 if graph.nodes[child].is_registered and key[0] != "child":
                     keys = [*(graph.nodes[step].key for step in graph.ancestry(index)), key]
-                    if all(map(graph.is_used, keys)) and not _is_torchs_own(graph.objects[index]):
+                    is_harmless = _is_torchs_own(graph.objects[index]) or _is_stateless(graph.objects[child])
+                    if all(map(graph.is_used, keys)) and not is_harmless:
                         yield _captured(graph, index, child, keys)
 
     def on_replica(self, replica: Replica) -> None:
@@ -61,6 +63,17 @@ def _is_torchs_own(holder: object) -> bool:
     """A lazy layer's hook, which is gone after the first call."""
     code = getattr(getattr(holder, "__func__", None), "__code__", None)
     return code is not None and code.co_filename == nn.modules.lazy.__file__
+
+
+def _is_stateless(part: object) -> bool:
+    """A library's activation or dropout, whose original computes just what its replica does."""
+    return isinstance(part, nn.Module) and all(
+        is_library_class(class_of(each))
+        and not parameters_of(each)
+        and not buffers_of(each)
+        and not any(isinstance(value, torch.Tensor) for value in vars(each).values())
+        for each in part.modules()
+    )
 
 
 def _captured(graph: ModelGraph, index: int, child: int, keys: list[Key]) -> Finding:
