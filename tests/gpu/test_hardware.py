@@ -18,6 +18,7 @@ from torch import nn
 from torch.nn import functional
 
 import ddpfix
+from ddpfix.batch.trial import exact_sums
 from ddpfix.simulator import batch_dependent_rounding, count_work, why_unavailable
 
 from ..conftest import is_simulated
@@ -389,15 +390,7 @@ def test_neither_a_near_tie_nor_a_mask_hides_a_statistic_of_the_batch(dtype, end
 
 @pytest.mark.parametrize("name", ["argmax", "topk", "time first", "a threshold"])
 def test_a_near_tie_behind_a_kernel_without_wider_dtypes_does_not_stop_the_split(name, monkeypatch):
-    def linear(x, *weights, plain=functional.linear):
-        if x.dtype != torch.bfloat16:
-            raise NotImplementedError
-        return plain(x, *weights)
-
-    def dispatched(*args):
-        return torch.overrides.handle_torch_function(linear, args, *args)
-
-    monkeypatch.setattr(functional, "linear", dispatched)
+    monkeypatch.setattr(exact_sums, "_WIDER", ())
     assert findings_with_rounding(lambda: Experts(CHOICES[name]), 6, 200, 16) == []
 
 
