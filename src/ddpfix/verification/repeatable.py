@@ -8,7 +8,7 @@ import functools
 import random
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,11 +76,16 @@ class HeldNoise:
     """Gives every sample the same noise, so that it does not matter how the batch is split.
 
     It is never undone. `is_noise` says whether the numbers that this thread is about to draw are noise, and
-    not data or weights.
+    not data or weights. `sample_seeds` may give each sample of a batch of some size a noise of its own.
     """
 
-    def __init__(self, turned_off: set[str], is_noise: Callable[[], bool]) -> None:
-        self._turned_off, self._is_noise = turned_off, is_noise
+    def __init__(
+        self,
+        turned_off: set[str],
+        is_noise: Callable[[], bool],
+        sample_seeds: Callable[[int], Sequence[int] | None] = lambda size: None,
+    ) -> None:
+        self._turned_off, self._is_noise, self._sample_seeds = turned_off, is_noise, sample_seeds
         self.seed = 0
         for name, empty in _EMPTY_FORMS.items():
             replace(torch, name, functools.partial(self._draw, name, empty))
@@ -111,9 +116,13 @@ class HeldNoise:
         has_tensor = any(isinstance(argument, torch.Tensor) for argument in (*args, *kwargs.values()))
         if has_tensor or isinstance(tensor, nn.Parameter) or not self._holds(kwargs):
             return fill(tensor, *args, **kwargs)
-        row = torch.empty(tensor.shape[1:][-1:], dtype=tensor.dtype, device="cpu")
-        fill(row, *args, **{**kwargs, "generator": torch.Generator().manual_seed(self.seed)})
-        tensor.detach().copy_(row)
+
+        def row(generator: torch.Generator) -> torch.Tensor:
+            empty = torch.empty(tensor.shape[1:][-1:], dtype=tensor.dtype, device="cpu")
+            return fill(empty, *args, **{**kwargs, "generator": generator})
+
+        rows = self._own_rows(tensor, row)
+        tensor.detach().copy_(row(torch.Generator().manual_seed(self.seed)) if rows is None else rows)
         return tensor
 
     def _integers(self, draw: _TorchFunction, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -136,8 +145,22 @@ class HeldNoise:
     def _uniform_row(self, like: torch.Tensor) -> torch.Tensor:
         """Spread evenly, so that a short row masks some tokens. A longer row begins with a shorter one."""
         shape = like.shape[1:][-1:]
+        rows = self._own_rows(
+            like, lambda generator: torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
+        )
+        if rows is not None:
+            return rows
         positions = torch.arange(shape.numel(), dtype=torch.float64, device="cpu").view(shape)
         return (0.5 + (self.seed + positions) * _GOLDEN_RATIO) % 1
+
+    def _own_rows(
+        self, like: torch.Tensor, row: Callable[[torch.Generator], torch.Tensor]
+    ) -> torch.Tensor | None:
+        """A row for each sample, if the samples are known. A vector may as well be one sample's tokens."""
+        if like.dim() < 2 or not (seeds := self._sample_seeds(len(like))):
+            return None
+        rows = torch.stack([row(torch.Generator().manual_seed(seed)) for seed in seeds])
+        return rows.view(len(like), *[1] * (like.dim() - 2), like.shape[-1])
 
 
 class Repeatable:

@@ -119,13 +119,123 @@ train(ddpfix.prepare(nn.Linear(4, 2).cuda()), ddpfix.shard(DataLoader(Stream(), 
     assert (verdict["outcome"], "6, not 3" in verdict["notes"][0]) == ("same", True)
 
 
+STOCK_DDP = """
+torch.distributed.init_process_group("nccl")
+rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+torch.cuda.set_device(rank)
+data, net = torch.randn(96, 12), nn.Linear(12, 12).cuda()
+model = nn.parallel.DistributedDataParallel(net)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def loader(**options):
+    return DataLoader(data, 4, sampler=DistributedSampler(data), **options)
+def step(loss):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+STOCK_LOOPS = {
+    "a frozen teacher comes first": """
+teacher = nn.Linear(12, 12).cuda()
+for x in loader():
+    with torch.no_grad():
+        target = teacher(x.cuda())
+    step((model(x.cuda()) - target).square().mean())
+""",
+    "one GPU accumulates more": """
+for number, x in enumerate(loader(), 1):
+    (model(x.cuda()).square().mean() * ranks / 4).backward()
+    if not number % (4 // ranks):
+        optimizer.step()
+        optimizer.zero_grad()
+""",
+    "each rank slices the batch": """
+for x in DataLoader(data, 8):
+    step(model(x.chunk(ranks)[rank].cuda()).square().mean())
+""",
+    "GradScaler overflows on a rank first": """
+scaler = torch.amp.GradScaler(init_scale=2.0**24)
+for x in loader():
+    with torch.autocast("cuda"):
+        loss = model(x.cuda()).square().mean()
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    scaler.step(optimizer)
+    scaler.update()
+""",
+    "masks in the loop": """
+for x in loader():
+    mask = torch.rand(x.shape) < 0.3
+    step(model((x * ~mask).cuda())[mask.cuda()].square().mean())
+""",
+    "masks in collate_fn": """
+def collate(rows):
+    return torch.stack(rows), torch.bernoulli(torch.full((len(rows), 12), 0.3)).bool()
+for x, mask in loader(collate_fn=collate, num_workers=1):
+    step(model((x * ~mask).cuda())[mask.cuda()].square().mean())
+""",
+}
+
+
+@long
+@pytest.mark.parametrize("loop", STOCK_LOOPS)
+def test_stock_ddp_is_blamed_only_for_the_uneven_counts_of_random_masks(verify, loop):
+    verdict = verify("--ddp", script(STOCK_DDP + STOCK_LOOPS[loop]))
+    assert verdict["cause"] == ("loss-across-samples" if "masks" in loop else None)
+
+
+@long
+def test_a_rank_that_leaves_its_loop_is_named_as_the_cause(verify):
+    text = """
+for x in list(loader())[: 2 if rank else None]:
+    step(model(x.cuda()).mean())
+"""
+    verdict = verify("--ddp", script(STOCK_DDP + text))
+    assert (verdict["step"], "left its loop" in verdict["explanation"]) == (3, True)
+
+
+@long
+@pytest.mark.parametrize("is_synchronised", [False, True])
+def test_batch_norm_on_the_noise_of_a_generator(verify, is_synchronised):
+    text = f"""
+model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 2)).cuda()
+model = ddpfix.prepare(model, sync_batch_norm={is_synchronised})
+train(model, (torch.randn_like(x) for x in ddpfix.shard(DataLoader(torch.ones(99, 4), 8))))
+"""
+    assert verify("--ddp", script(text))["cause"] == (None if is_synchronised else "batch-norm")
+
+
+@long
+def test_lightning_with_a_step_that_changes_its_batch(verify):
+    pytest.importorskip("lightning")
+    text = """
+import lightning
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh())
+    def training_step(self, x):
+        return self.body(2 * x - 1).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+lightning.Trainer(max_epochs=1, accelerator="gpu").fit(Net(), DataLoader(torch.randn(64, 4), 4))
+"""
+    assert verify(script(text))["cause"] == "batch-norm"
+
+
 @long
 @pytest.mark.parametrize(
     ("text", "cause", "words"),
     [
         ("nn.Linear(2, 2)(torch.ones(3))", "fails-on-one-gpu", "fails on one GPU too: RuntimeError"),
         ("nn.Linear(2, 2)(torch.ones(2))", "no-optimizer-step", "without stepping an optimizer"),
-        ("torch.seed()\ntrain(nn.Linear(2, 2).cuda(), torch.ones(9, 2))", "different-start", "weight"),
+        ("train(nn.Linear(2, 2).cuda(), torch.ones(9, 2))", "same-devices", "ran on cuda:0 alone"),
+        (
+            "torch.seed()\ntrain(nn.DataParallel(nn.Linear(2, 2).cuda()), torch.ones(9, 4, 2))",
+            "different-start",
+            "weight",
+        ),
     ],
 )
 def test_what_cannot_be_told_says_why(verify, text, cause, words):

@@ -7,7 +7,7 @@ from ddpfix.reporting import Location
 from ddpfix.verification.fingerprints import fingerprint
 from ddpfix.verification.scripts.events import FileWritten, Iteration, LayerCall, StepCalls
 from ddpfix.verification.scripts.files import FilesSetAside
-from ddpfix.verification.scripts.layers import first_difference
+from ddpfix.verification.scripts.layers import first_difference, has_other_samples
 from ddpfix.verification.scripts.loaders import _one_device_batch, whole_batches
 
 
@@ -46,6 +46,18 @@ def test_the_first_layer_that_differs_whatever_the_order_and_the_repeats():
     assert (layer.name, has_other_inputs) == ("0", True)
 
 
+@pytest.mark.parametrize(
+    ("whole", "expected"),
+    [
+        ([[1, 2], [3, 4]], True),  # each rank draws its own batch, and one GPU only the first rank's
+        ([[1, 2, 5, 6], [3, 4, 7, 8]], False),  # time-major
+    ],
+)
+def test_token_ids_are_the_same_samples_only_if_one_gpu_had_every_ranks(whole, expected):
+    by_rank = [StepCalls(inputs=[[rows]]) for rows in ([[1, 2], [3, 4]], [[5, 6], [7, 8]])]
+    assert has_other_samples(StepCalls(inputs=[[whole]]), by_rank) == expected
+
+
 def test_only_what_the_scripts_own_code_made_is_set_aside_and_nothing_is_lost(tmp_path):
     own, library = Location("train.py", 1), Location("/env/site-packages/hub.py", 1)
     runs, names = tmp_path / "runs", ("runs/best.pt", "runs/last.pt", "older.pt", "cache.bin")
@@ -65,6 +77,14 @@ def test_only_what_the_scripts_own_code_made_is_set_aside_and_nothing_is_lost(tm
     (runs / "last.pt").write_text("second")
     set_aside.put_back()
     assert [(tmp_path / name).read_text() for name in names] == ["first", "second", "first", "first"]
+
+
+def test_an_older_file_that_the_script_renamed_is_not_set_aside(tmp_path):
+    own, renamed = Location("train.py", 1), tmp_path / "data.csv"
+    renamed.write_text("the only copy")
+    removal = FileWritten(str(tmp_path / "raw.csv"), False, False, own, is_removed=True)
+    FilesSetAside(tmp_path).add([removal, FileWritten(str(renamed), True, False, own)])
+    assert renamed.exists()
 
 
 @pytest.mark.parametrize("width", [1024, 768, 7])

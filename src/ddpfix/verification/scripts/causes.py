@@ -8,7 +8,7 @@ from ...reporting.locations import quoted, shortened
 from ...rules import explaining
 from ..comparing import Difference
 from ..fingerprints import Snapshot
-from .events import StepTaken
+from .events import BatchRead, StepTaken
 from .layers import BATCH_NORM, first_difference, has_other_samples
 from .running import ScriptRun
 from .verdict import Conclusion
@@ -36,6 +36,9 @@ def of_failure(run: ScriptRun) -> Conclusion:
         remedy = _PREPARE if likeliest.patched else likeliest.remedy
     elif len(lengths) > 1:
         explanation, remedy = "The ranks have different numbers of batches.", _SHARD
+    elif "by peer" in failure.detail:  # gloo notices that a rank has ended, where NCCL would hang
+        explanation = "Another rank left its loop, or ended, while this one still trained."
+        remedy = f"Give all ranks as many batches, with `{_SHARD}`, and stop on ddpfix.mean(metric)."
     elif failure.outcome == "hang":
         explanation = "A rank waits in a collective that another does not reach."
         explanation += " They have taken different numbers of steps." * (len(counts) > 1)
@@ -66,7 +69,7 @@ def of_same_samples(run: ScriptRun) -> Conclusion | None:
     firsts = [next((batch for batch in each.batches if batch.iteration in trained), None) for each in ranks]
     if has_inputs and all(each == inputs[0] for each in inputs):
         detail = "every rank saw the same samples at every step"
-    elif all(
+    elif not _splits_batches(firsts, inputs) and all(
         each
         and each.iteration
         and (each.length or 0) >= _MIN_BATCHES
@@ -79,6 +82,11 @@ def of_same_samples(run: ScriptRun) -> Conclusion | None:
     return Conclusion(
         "different", detail, "same-samples", "The data is not split between the ranks.", _SHARD, 1
     )
+
+
+def _splits_batches(firsts: Sequence[BatchRead | None], inputs: Sequence[object]) -> bool:
+    """Whether the ranks read one batch and give the model different parts of it."""
+    return all(each == firsts[0] for each in firsts) and any(each != inputs[0] for each in inputs)
 
 
 def of_ranks_that_differ(run: ScriptRun, difference: Difference) -> Conclusion:
@@ -187,6 +195,9 @@ def of_difference(
         )
         remedy = "Mix the samples after ddpfix.gather." if len(by_rank) > 1 else whole_batch
         return because("outputs-differ", explanation, remedy)
+    if not all(each.layers for each in (reference.forwards, *forwards)):
+        explanation = "No layer's outputs could be seen, as under torch.compile, so the cause is unknown."
+        return because("unknown", explanation, "Verify again with TORCHDYNAMO_DISABLE=1.")
     explanation = (
         "Each sample's outputs agree, and the gradients do not. So the loss compares samples, or averages "
         "over counts that differ between the devices."

@@ -39,6 +39,7 @@ class Iteration:
 
     length: int | None
     batches: list[list[Any]] = field(default_factory=list)
+    seeds: list[list[int]] = field(default_factory=list)  # of the noise that each sample had on its rank
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class StepCalls:
     layers: dict[str, list[LayerCall]] = field(default_factory=dict)  # by device, in order
     inputs: list[list[Rows]] = field(default_factory=list)  # of each outermost call
     iterations: set[IterationKey] = field(default_factory=set)  # that the samples came from
+    count: int = 0  # of the calls of layers with weights, kept or not
     epsilon: float = 0.0  # of the coarsest dtype
     draws_noise: bool = False  # that could not be held still
 
@@ -100,12 +102,13 @@ class BatchRead(NamedTuple):
 
 
 class FileWritten(NamedTuple):
-    """A path is about to be written, or made."""
+    """A path is about to be written, made or removed."""
 
     path: str
     is_new: bool
     is_truncated: bool  # so two writers would spoil it
     line: Location | None
+    is_removed: bool = False
 
 
 class Crashed(NamedTuple):
@@ -134,13 +137,15 @@ class Sender(NamedTuple):
     ranks: int
 
 
-def send(event: Event) -> None:
+def this_process() -> Sender:
     if dist.is_available() and dist.is_initialized():
-        sender = Sender(os.getpid(), dist.get_rank(), dist.get_world_size())
-    else:
-        sender = Sender(os.getpid(), int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1))
+        return Sender(os.getpid(), dist.get_rank(), dist.get_world_size())
+    return Sender(os.getpid(), int(os.environ.get("RANK") or 0), int(os.environ.get("WORLD_SIZE") or 1))
+
+
+def send(event: Event) -> None:
     file = Path(os.environ[FOLDER_VARIABLE], f"{time.time_ns()}-{os.getpid()}-{threading.get_ident()}")
-    file.write_bytes(pickle.dumps((sender, event)))
+    file.write_bytes(pickle.dumps((this_process(), event)))
     file.rename(file.with_suffix(".event"))  # so that it is never read half-written
 
 

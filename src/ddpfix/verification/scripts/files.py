@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,12 @@ def record_writes() -> None:
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
         _record(args[0], is_truncated=bool(args[2] & os.O_TRUNC))
-    elif event in ("os.rename", "os.mkdir"):
-        _record(args[event == "os.rename"], is_truncated=False)
+    elif event == "os.mkdir":
+        _record(args[0])
+    elif event in ("os.rename", "os.remove", "shutil.rmtree"):
+        _record(args[0], is_removed=True)
+        if event == "os.rename":
+            _record(args[1])
 
 
 def _save(save: Callable[..., None], obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
@@ -33,15 +37,15 @@ def _save(save: Callable[..., None], obj: object, f: Any, *args: Any, **kwargs: 
     save(obj, f, *args, **kwargs)
 
 
-def _record(file: object, *, is_truncated: bool) -> None:
+def _record(file: object, *, is_truncated: bool = False, is_removed: bool = False) -> None:
     if not isinstance(file, str | bytes | os.PathLike):
         return
     path = os.path.abspath(os.fsdecode(file))
     if path.startswith(os.environ[FOLDER_VARIABLE]) or "__pycache__" in path or path.endswith(".lock"):
         return
     is_new = not os.path.lexists(path)
-    if is_new or os.path.isfile(path):  # and not a device such as /dev/null
-        send(FileWritten(path, is_new, is_truncated, calling_line()))
+    if not is_new if is_removed else is_new or os.path.isfile(path):  # and not a device such as /dev/null
+        send(FileWritten(path, is_new, is_truncated, calling_line(), is_removed))
 
 
 class FilesSetAside:
@@ -54,12 +58,14 @@ class FilesSetAside:
         self._folder = folder
         self._places: dict[str, Path | None] = {}  # None for a directory
 
-    def add(self, writes: Iterable[FileWritten]) -> None:
+    def add(self, writes: Sequence[FileWritten]) -> None:
         # What a library makes is mostly a cache, which may have taken long to download.
-        made = {
-            each.path for each in writes if each.is_new and each.line and not is_installed(each.line.file)
-        }
-        for path in sorted(made, reverse=True):  # a directory after its files
+        own = [each for each in writes if each.line and not is_installed(each.line.file)]
+        if {each.path for each in own if each.is_removed} - {each.path for each in writes if each.is_new}:
+            return  # it has renamed or removed an older file, so what it made may be the only copy
+        for path in sorted(
+            {each.path for each in own if each.is_new}, reverse=True
+        ):  # a directory after its files
             if os.path.isfile(path):
                 place = self._places.setdefault(path, self._folder / f"set-aside-{len(self._places)}")
                 shutil.move(path, str(place))

@@ -64,6 +64,7 @@ class _Runs:
         self._job, self._folder = job, folder
         self.set_aside = FilesSetAside(folder)
         self._last: ScriptRun | None = None
+        self._gpus_used: set[int] = set()
         self._idle_limit = MIN_TIMEOUT
         self._reference_task = ScriptTask(job.steps, is_reference=True)
         self._reference_ranks: int | None = None
@@ -84,6 +85,10 @@ class _Runs:
             reference = self._first_reference(several)
         if (factor := _stream_factor(several, reference)) > 1:
             self._reference_task = dataclasses.replace(self._reference_task, stream_factor=factor)
+            reference = self.reference()
+        elif _accumulates_instead(several, reference):
+            batches = _trained_batches(several, in_turn=True)
+            self._reference_task = dataclasses.replace(self._reference_task, batches=batches)
             reference = self.reference()
         return several, reference
 
@@ -112,7 +117,8 @@ class _Runs:
         job, title = self._job, "one GPU" if gpus == 1 else f"{gpus} GPUs"
         if self._last is not None:
             self.set_aside.add(self._last.writes)
-        job.show(title, 0)
+        job.show(title + " again" * (gpus in self._gpus_used), 0)
+        self._gpus_used.add(gpus)
         self._last = run_script(
             job.command,
             job.environment(gpus),
@@ -125,7 +131,7 @@ class _Runs:
         return self._last
 
 
-def _trained_batches(run: ScriptRun) -> dict[IterationKey, Iteration]:
+def _trained_batches(run: ScriptRun, *, in_turn: bool = False) -> dict[IterationKey, Iteration]:
     """The whole batches of the iterations that every rank has trained on."""
     by_rank: list[dict[IterationKey, Iteration]] = []
     for process in run.ranks:
@@ -135,7 +141,15 @@ def _trained_batches(run: ScriptRun) -> dict[IterationKey, Iteration]:
             if batch.iteration is not None and batch.iteration in trained:
                 by_rank[-1].setdefault(batch.iteration, Iteration(batch.length)).batches.append(batch.indices)
     keys = [key for each in by_rank[:1] for key in each if all(key in other for other in by_rank)]
-    return {key: whole_batches([each[key] for each in by_rank]) for key in keys}
+    return {key: whole_batches([each[key] for each in by_rank], in_turn=in_turn) for key in keys}
+
+
+def _accumulates_instead(several: ScriptRun, reference: ScriptRun) -> bool:
+    """Whether the script keeps its total batch itself, by accumulating over more batches on one GPU."""
+    if len(several.ranks) < 2 or not reference.steps:
+        return False
+    ours, *theirs = (each.steps[0].forwards for each in (reference.ranks[0], *several.ranks))
+    return bool(ours.iterations) and ours.count == sum(each.count for each in theirs) > theirs[0].count
 
 
 def _stream_factor(several: ScriptRun, reference: ScriptRun) -> int:
@@ -162,6 +176,7 @@ class _Judge:
         return (
             self._without_reference()
             or (several.failure and causes.of_failure(several))
+            or self._not_one_against_several()
             or causes.of_same_samples(several)
             or (self._difference() if self._steps else None)
             or self._other_length()
@@ -190,6 +205,23 @@ class _Judge:
         if not any(sizes) or not all(map(math.isfinite, sizes)):
             detail = f"on one GPU the gradients are {'not finite' if any(sizes) else 'all zero or missing'}"
             return Conclusion("inconclusive", detail, "no-gradients")
+        return None
+
+    def _not_one_against_several(self) -> Conclusion | None:
+        """Runs that use the same devices agree whatever the script does, which proves nothing."""
+        if (ranks := len(self._reference.ranks)) > 1:
+            detail = f"with one GPU at hand, the script still trained in {ranks} processes"
+            remedy = "Take the number of processes from torch.cuda.device_count()."
+            return Conclusion("inconclusive", detail, "same-devices", remedy=remedy)
+        processes = self._several.ranks
+        devices = {device for each in processes for step in each.steps for device in step.forwards.layers}
+        if len(devices) <= len(processes) == 1:
+            seen = (
+                f"the model ran on {min(devices)} alone" if devices else "no layer was seen on a second one"
+            )
+            detail = f"with {self._job.gpus} GPUs at hand, {seen}"
+            remedy = "Add `model = ddpfix.prepare(model)`, or pass --ddp if the script is meant for torchrun."
+            return Conclusion("inconclusive", detail, "same-devices", remedy=remedy)
         return None
 
     def _difference(self) -> Conclusion | None:
@@ -228,6 +260,8 @@ class _Judge:
                 outcome,
                 f"{difference}{reason}",
                 "rounding",
+                "One rounding error can flip a ReLU or a maximum, and so change a gradient by this much.",
+                "Verify without autocast, or with a larger batch or fewer --steps.",
                 step=difference.step + 1,
                 parameter=difference.parameter,
             )
@@ -293,12 +327,6 @@ class _Judge:
             )
         if 0 < self._steps < self._job.steps and not (several.failure or reference.failure):
             notes.append(f"The script ended after {self._steps} steps.")
-        devices = {device for each in several.ranks for step in each.steps for device in step.forwards.layers}
-        if len(devices) == len(several.ranks) == 1:
-            notes.append(
-                f"With {self._job.gpus} GPUs at hand, the model ran on {min(devices)} alone. "
-                "Add `model = ddpfix.prepare(model)`, or pass --ddp if the script is meant for torchrun."
-            )
         if conclusion.cause != "shared-file" and (shared := causes.of_shared_file(several)):
             notes.append(f"Also, {shared.detail}. Use {shared.remedy}.")
         unlisted = (each for each in several.findings if each not in conclusion.findings)

@@ -58,12 +58,16 @@ class ForwardRecorder:
         self._names.update(names)
         forwards, layers = self._forwards, self._layers
         self._forwards, self._layers = StepCalls(), {}
+        if not forwards.inputs:  # the script calls no module, or a compiled function does
+            forwards.iterations |= self._loaders.use_recent()
         for calls in forwards.layers.values():
             calls[:] = [each._replace(name=self._names.get(id(layers[id(each)]), "")) for each in calls]
         return forwards
 
     def _before(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and self._call is None and self._loaders.phase is None:
+        if torch.compiler.is_compiling() or self._call is not None:
+            return
+        if self._loaders.phase is None and not _is_only_called_under_ddp(module):
             gpus = [torch.device("cuda", torch.cuda.current_device())] if torch.cuda.is_initialized() else []
             self._call = _OutermostCall(module, threading.get_ident(), [], RandomState(gpus))
 
@@ -76,10 +80,12 @@ class ForwardRecorder:
         if torch.is_grad_enabled() and not is_in_trial and not is_transformed():
             self._record_layer(module, output, call)
         if is_outermost and not is_in_trial:
-            self._call, iterations = None, self._loaders.take_recent()
+            self._call, iterations = None, self._loaders.use_recent()
             if torch.is_grad_enabled() and not is_transformed():
                 self._record_inputs(arguments, call)
                 self._forwards.iterations |= iterations
+                if torch.is_autocast_enabled():  # a compiled model's layers do not show their dtype
+                    self._note_dtype(torch.get_autocast_dtype("cuda"))
                 self._forwards.draws_noise |= call.random_state.has_changed()
 
     def _record_layer(self, module: nn.Module, output: Any, call: _OutermostCall) -> None:
@@ -87,7 +93,8 @@ class ForwardRecorder:
         if values is None or not values.is_floating_point() or next(module.children(), None) is not None:
             return
         if values.requires_grad:
-            self._forwards.epsilon = max(self._forwards.epsilon, torch.finfo(values.dtype).eps)
+            self._note_dtype(values.dtype)
+        self._forwards.count += hasattr(module, "weight")
         is_norm = isinstance(module, STATISTICS_LAYER) and "Instance" not in type(module).__name__
         calls = self._forwards.layers.setdefault(str(values.device), [])
         # A loss, or another layer without weights, may rightly reduce over the batch.
@@ -99,12 +106,21 @@ class ForwardRecorder:
             calls.append(LayerCall(BATCH_NORM if is_norm else type(module).__name__, "", views, call.inputs))
             self._layers[id(calls[-1])] = module
 
+    def _note_dtype(self, dtype: torch.dtype) -> None:
+        self._forwards.epsilon = max(self._forwards.epsilon, torch.finfo(dtype).eps)
+
     def _record_inputs(self, arguments: Any, call: _OutermostCall) -> None:
         if len(self._forwards.inputs) < _MAX_CALLS:
             tensors = [each for each in tensors_in(arguments) if _is_readable(each) and each.grad_fn is None]
             with without_function_modes():
                 call.inputs.extend(_summaries(each.detach()) for each in tensors[:_MAX_TENSORS])
             self._forwards.inputs.append(call.inputs)
+
+
+def _is_only_called_under_ddp(module: nn.Module) -> bool:
+    """The wrapper, and a LightningModule whose forward has been replaced by its `training_step`."""
+    is_redirected = "lightning" in (getattr(vars(module).get("forward"), "__module__", None) or "")
+    return is_redirected or isinstance(module, nn.parallel.DistributedDataParallel)
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
@@ -176,9 +192,8 @@ def _is_joined(whole: Rows, parts: Sequence[Rows]) -> bool:
     if isinstance(whole[0][0], float):
         total = sum(row[0] for part in parts for row in part)
         return abs(total - sum(row[0] for row in whole)) <= 1e-6 * total
-    return all(
-        set(row) <= {each for part in parts for each in part[index]} for index, row in enumerate(whole)
-    )
+    joined = ([each for part in parts for each in part[index]] for index in range(len(whole)))
+    return all(sorted(row) == sorted(other) for row, other in zip(whole, joined, strict=True))
 
 
 def _are_same_samples(whole: Rows, parts: Sequence[Rows], tolerance: float) -> bool:

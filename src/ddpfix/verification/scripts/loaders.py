@@ -17,9 +17,10 @@ from ...reporting.locations import is_installed, is_torch_or_stdlib, stack
 from ...torch_private.loading import FETCHERS, INDEX_SAMPLER
 from ...utils import random_state
 from ..repeatable import replace
-from .events import BatchRead, DatasetKey, Iteration, IterationKey, ScriptTask, send
+from .events import BatchRead, DatasetKey, Iteration, IterationKey, ScriptTask, send, this_process
 
 Phase = Literal["loading", "collating"]
+_SEEDS_OF_RANK = 2**20
 
 
 class LoaderRecorder:
@@ -32,6 +33,8 @@ class LoaderRecorder:
         self._counts: Counter[tuple[DatasetKey, Location | None]] = Counter()
         self._unread = dict(task.batches)
         self._recent: set[IterationKey] = set()
+        self._is_recent_used = False
+        self._seeds: dict[int, list[int]] = {}  # by the size of a batch, since loaders read ahead
         self.has_read = False
         own_sampler = getattr(DataLoader, INDEX_SAMPLER).fget
         setattr(
@@ -44,10 +47,21 @@ class LoaderRecorder:
     def phase(self) -> Phase | None:
         return getattr(self._thread, "phase", None)
 
-    def take_recent(self) -> set[IterationKey]:
-        """The iterations that have read a batch since this was last asked."""
-        recent, self._recent = self._recent, set()
-        return recent
+    def use_recent(self) -> set[IterationKey]:
+        """The iterations that the batch at hand is from. It may go to a frozen model, and then to another."""
+        self._is_recent_used = True
+        return self._recent
+
+    def sample_seeds(self, size: int) -> list[int] | None:
+        """A number for each sample of a batch of that size, which is the same in every run."""
+        if self.phase == "collating":
+            indices = self._thread.indices or ()
+            return [_seed_of([index]) for index in indices] if len(indices) == size else None
+        # In forward, a replica has an unknown part of the batch, and the noise may be for the weights.
+        codes = (frame.f_code for frame in stack())
+        if any(each.co_name == "forward" and not is_torch_or_stdlib(each.co_filename) for each in codes):
+            return None
+        return self._seeds.get(size)
 
     def length(self, dataset: Any) -> int | None:
         """Of the next iteration to be replaced, since a schedule may be sized by it."""
@@ -63,6 +77,7 @@ class LoaderRecorder:
             own_size = len(batch) if isinstance(batch, list) else 0
             if number < len(given.batches):
                 batch = _one_device_batch(batch, given, number)
+                self._seeds[len(batch)] = _seeds_of_rest(_plain_indices(batch) or [], given, number)
             elif number == given.length or (batch is None and key is not None):
                 return
             elif key is None and isinstance(batch, list):
@@ -71,9 +86,17 @@ class LoaderRecorder:
             if key is None:
                 send(BatchRead(None, None, [], own_size))
             elif (indices := _plain_indices(batch)) is not None:
-                self._recent.add(key)
+                self._note_read(key, len(indices))
                 send(BatchRead(key, length, indices, own_size))
             yield batch
+
+    def _note_read(self, key: IterationKey, size: int) -> None:
+        self._recent, self._is_recent_used = {key} if self._is_recent_used else {key, *self._recent}, False
+        if not self._task.is_reference:
+            _, rank, ranks = this_process()
+            gathered = [seed for each in range(ranks) for seed in _seeds_on_rank(each, size)]
+            self._seeds.setdefault(len(gathered), gathered)
+            self._seeds[size] = _seeds_on_rank(rank, size)
 
     def _key_of(self, dataset: Any) -> DatasetKey | None:
         if isinstance(dataset, IterableDataset):
@@ -98,6 +121,7 @@ class LoaderRecorder:
     def _fetch(self, fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         dataset, collate = fetcher.dataset, fetcher.collate_fn
         fetcher.collate_fn = partial(self._in_phase, "collating", collate)
+        self._thread.indices = _plain_indices(indices)  # None for a stream
         if not isinstance(dataset, IterableDataset):
             fetcher.dataset = _SeededSamples(dataset)
         try:
@@ -150,10 +174,24 @@ class _SeededSamples:
 
 
 def _seeded(read: Callable[[Any], Any], index: Any) -> Any:
-    seed = zlib.crc32(repr(_plain_indices(index if isinstance(index, list) else [index])).encode())
+    seed = _seed_of(index if isinstance(index, list) else [index])
     for generator in random_state.global_generators():
         random_state.reseed(generator, seed)
     return read(index)
+
+
+def _seed_of(indices: list[Any]) -> int:
+    return zlib.crc32(repr(_plain_indices(indices)).encode())
+
+
+def _seeds_on_rank(rank: int, size: int) -> list[int]:
+    return [rank * _SEEDS_OF_RANK + place for place in range(size)]
+
+
+def _seeds_of_rest(indices: list[Any], given: Iteration, number: int) -> list[int]:
+    """The seeds of the samples that `_one_device_batch` has left."""
+    batch, seeds = given.batches[number], given.seeds[number]
+    return seeds if indices == batch else [seeds[batch.index(index)] for index in indices]
 
 
 def _length(value: Any) -> int | None:
@@ -185,11 +223,15 @@ def _one_device_batch(own: Any, given: Iteration, number: int) -> Any:
     return batch
 
 
-def whole_batches(by_rank: Sequence[Iteration]) -> Iteration:
-    """What one device reads, if it has at each step what all ranks have."""
-    rounds = zip(*(each.batches for each in by_rank), strict=False)
-    batches = [
-        parts[0] if all(part == parts[0] for part in parts) else [index for part in parts for index in part]
-        for parts in rounds
-    ]
-    return Iteration(by_rank[0].length, batches)
+def whole_batches(by_rank: Sequence[Iteration], *, in_turn: bool = False) -> Iteration:
+    """What one device reads, if it has at each step what all ranks have: as one batch, or each in turn."""
+    length = by_rank[0].length
+    whole = Iteration(length and length * len(by_rank) if in_turn else length)
+    for batches in zip(*(each.batches for each in by_rank), strict=False):
+        parts = list(enumerate(batches))
+        if not in_turn and all(batch == batches[0] for batch in batches):
+            parts = parts[:1]
+        for joined in ([part] for part in parts) if in_turn else [parts]:
+            whole.batches.append([index for _, batch in joined for index in batch])
+            whole.seeds.append([seed for rank, batch in joined for seed in _seeds_on_rank(rank, len(batch))])
+    return whole

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import os
 import pickle
 import signal
@@ -23,7 +24,7 @@ from ...reporting import Finding, Reporter
 from ...reporting.locations import position_of_thread, stack
 from ...reporting.tracebacks import error_summary, users_traceback
 from ...rules import explaining
-from ...torch_private.modules import IS_REPLICA
+from ...torch_private.modules import COMPILED_CHILD, IS_REPLICA
 from ..fingerprints import Fingerprint, Snapshot, fingerprint
 from ..reference import perturb, resync
 from ..repeatable import HeldNoise, replace, seed_everything, turn_off_dropout
@@ -33,6 +34,7 @@ from .layers import ForwardRecorder
 from .loaders import LoaderRecorder
 
 _HEARTBEAT_SECONDS = 1.0
+_LOSS_SCALE = 256.0
 _BUSY_SHARE = 0.05  # of one core. A rank that waits in a collective on the host uses less.
 
 
@@ -56,7 +58,7 @@ class _StepRecorder:
         self._turned_off: set[str] = set()
         self._loaders = LoaderRecorder(task)
         self._forwards = ForwardRecorder(self._loaders)
-        HeldNoise(self._turned_off, self._is_noise)
+        HeldNoise(self._turned_off, self._is_noise, self._loaders.sample_seeds)
         self._optimizers: list[torch.optim.Optimizer] = []
         self._running: torch.optim.Optimizer | None = None  # the outermost, where one wraps another
         self._depth = 0  # of its `step`, which may call its base class's
@@ -69,6 +71,7 @@ class _StepRecorder:
         for name in ("clip_grad_norm_", "clip_grad_value_"):  # clipping would hide a wrong scale
             replace(nn.utils, name, self._clip)
             setattr(nn.utils.clip_grad, name, getattr(nn.utils, name))
+        replace(torch.amp.GradScaler, "scale", self._scale)
         if task.perturbed:
             replace(torch.optim.Optimizer, "add_param_group", _add_perturbed_group)
 
@@ -83,10 +86,19 @@ class _StepRecorder:
 
     def _clip(self, clip: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-        for each in parameters:
-            if id(each) not in self._unclipped:
-                self._unclipped[id(each)] = _fingerprint(each.grad)
+        new = {id(each): _fingerprint(each.grad) for each in parameters if id(each) not in self._unclipped}
+        if all(math.isfinite(sum(each or ())) for each in new.values()):  # else the step will be skipped
+            self._unclipped.update(new)
         return clip(parameters, *args, **kwargs)
+
+    def _scale(self, scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+        """A rank's gradients overflow sooner than one GPU's, so the runs would skip different steps."""
+        scaled = scale(scaler, outputs)
+        if not scaler.is_enabled() or scaler.get_scale() <= _LOSS_SCALE or self._steps:
+            return scaled
+        self._turned_off.add("GradScaler's first scale")
+        scaler.load_state_dict({**scaler.state_dict(), "scale": _LOSS_SCALE})
+        return scale(scaler, outputs)
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if self._running is None:
@@ -151,6 +163,7 @@ def _models() -> list[nn.Module]:
     wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
     modules = [each for each in modules if hasattr(each, "training")]  # else it is being built
     modules = [each for each in modules if not (isinstance(each, wrappers) or hasattr(each, IS_REPLICA))]
+    modules = [each for each in modules if COMPILED_CHILD not in dict(each.named_children())]
     children = {id(child) for module in modules for child in module.children()}
     return [each for each in modules if id(each) not in children]
 
