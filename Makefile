@@ -3,6 +3,8 @@ VENV ?= .venv
 # Left unquoted where it is used, so that it can carry pip's options, such as the index of a CPU build.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+# The tests start hundreds of processes, and each would compile ddpfix again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-gpu lint bench sweep matrix
 
