@@ -45,7 +45,7 @@ def test_weights_that_forward_initialises_end_equal():
 
     scripts = at_once, before_training, late, from_the_whole_batch
     first, second = run_ranks(lambda rank: [observed(each, Run((rank,))) for each in scripts], group=20)
-    for (weights, said), (others, others_said) in zip(first, second, strict=True):
-        assert said == others_said == []
+    for script, (weights, said), (others, _) in zip(scripts, first, second, strict=True):
+        assert ["ddpfix.gather(x)" in each for each in said] == [True] * (script is not from_the_whole_batch)
         assert_same_weights(weights, others)
     assert_same_weights(first[-1][0], observed(from_the_whole_batch, Run((0, 1)))[0])

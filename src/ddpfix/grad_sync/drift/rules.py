@@ -56,9 +56,10 @@ UNEXCHANGED_UPDATE = Rule(
 INITIALISED_IN_FORWARD = Rule(
     name="initialised-in-forward",
     what="A layer sets its weights from the first batch that it sees.",
-    why="Each rank sees another batch, so the ranks would keep different weights for good.",
+    why="Each rank sees another batch, so none gets the weights that one device would.",
     example="if not self.ready: self.shift.data.copy_(-x.mean(0))",
     remedy="To initialise from the whole batch, as one device does, use ddpfix.gather(x) there.",
+    patched=False,  # the ranks then agree, but not with one device
 )
 
 DRIFT_RULES = (
