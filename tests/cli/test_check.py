@@ -104,6 +104,7 @@ def test_json_is_alone_on_stdout_and_has_the_documented_shape(tmp_path, pytestco
     assert [key for key in [*report, *report["findings"][0]] if f"| `{key}` |" not in manual] == []
 
 
+@pytest.mark.long
 def test_several_targets_are_checked_apart(command, tmp_path):
     """Both scripts import a `net.py`, and only the second one's has a fault."""
     write(tmp_path / "a/net.py", "import torch; model = torch.nn.Linear(1, 1)")

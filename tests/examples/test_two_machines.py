@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "two_machines.py"
 
 
+@pytest.mark.long
 def test_two_launchers_end_with_the_same_weights():
     result = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=260)
     assert result.returncode == 0, result.stderr

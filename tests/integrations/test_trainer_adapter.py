@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ddpfix
 
 from ..oracle import assert_same_weights, differing_weights
+from ..ranks import own_warnings
 from .processes import in_one_process, on_ranks
 
 transformers = pytest.importorskip("transformers", minversion="4.57")
@@ -156,9 +157,10 @@ def test_ranks_are_told_of_a_sum_and_of_repeats_that_stay():
 
 def test_ranks_that_evaluate_before_they_train_are_told_to_prepare_the_trainer(tmp_path):
     def losses():
-        with pytest.warns(UserWarning, match=r"ddpfix\.prepare\(trainer\)"):
+        with own_warnings() as caught:
             trainer = make_trainer(MEAN, 8, tmp_path, ddpfix.prepare)
             trainer.evaluate()
+        assert any("ddpfix.prepare(trainer)" in str(each.message) for each in caught)
         batch = torch.utils.data.default_collate(trainer.eval_dataset)
         return ddpfix.prepare(trainer).evaluate()["eval_loss"], MEAN.build()(**batch)["loss"].item()
 

@@ -98,3 +98,24 @@ def test_on_ranks():
     shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     shared["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
     assert_quiet(*(start(RANK=rank, LOCAL_RANK=rank, **shared) for rank in "01"))
+
+
+@pytest.mark.long
+def test_a_rank_that_warns_after_the_stores_host_has_finished():
+    script = """
+import time, torch.distributed as dist
+from ddpfix.reporting.warning import warn
+dist.init_process_group("gloo")
+dist.barrier()
+time.sleep(2.5 * dist.get_rank())
+warn("the same on both")
+"""
+    shared = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    shared |= {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE, **os.environ}
+    command = [sys.executable, "-c", script]
+    processes = [
+        subprocess.Popen(command, env=shared | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    errors = "".join(process.communicate(timeout=120)[1] for process in processes)
+    assert (errors.count("UserWarning"), "Exception" in errors) == (1, False), errors

@@ -1,10 +1,13 @@
 """Shows a warning at the user's line, and on one of the ranks that have it."""
 
+import atexit
+import contextlib
 import hashlib
 import os
 import re
 import stat
 import sys
+import time
 import warnings
 from collections import Counter
 from typing import Any
@@ -12,6 +15,7 @@ from typing import Any
 from .locations import Location, is_installed, users_line
 
 _MODULE = "ddpfix"  # for filters such as `-W ignore:::ddpfix`
+_WAIT_SECONDS = 3
 _registry: dict[Any, Any] = {}  # where `warnings` records what it has shown
 _occurrences: Counter[str] = Counter()  # by subject: a later model may have the same fault
 
@@ -70,8 +74,23 @@ def _is_first_rank_to_say(subject: str) -> bool:
     _occurrences[subject] += 1
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")  # torchrun's store outlives a restart
     key = f"ddpfix/warned/{attempt}/{_occurrences[subject]}/{hashlib.sha256(subject.encode()).hexdigest()}"
+    if dist.get_rank() == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        atexit.register(_wait_for_other_ranks, key, time.monotonic() + _WAIT_SECONDS)
     try:
         assert dist.group.WORLD is not None
         return store_of(dist.group.WORLD).add(key, 1) == 1
     except (AttributeError, RuntimeError):  # the store's host may have finished and gone
         return True
+
+
+def _wait_for_other_ranks(key: str, deadline: float) -> None:
+    """For the store's host, just after a warning: torch prints a stack trace on a rank that finds it gone."""
+    import torch.distributed as dist
+
+    from ..torch_private.reducer import store_of
+
+    with contextlib.suppress(AttributeError, RuntimeError):
+        while time.monotonic() < deadline and (group := dist.group.WORLD) is not None:
+            if store_of(group).add(key, 0) >= group.size():
+                return
+            time.sleep(0.01)
