@@ -99,7 +99,7 @@ def check_random_model(seed):
         found = []
         for each in (model, plain):
             values = [value for _, value in leaves_of(results, each(*call))]
-            losses = [value.sin().sum() for value in values if getattr(value, "requires_grad", False)]
+            losses = [value.asinh().sum() for value in values if getattr(value, "requires_grad", False)]
             gradients = torch.autograd.grad(sum(losses), each.parameters()) if losses else ()
             found.append([value for value in (*values, *gradients) if not isinstance(value, str)])
         torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
