@@ -1,8 +1,8 @@
 """Small messages between the hosts of a group. They use gloo, so reading one never waits for a GPU."""
 
 import contextlib
+import hashlib
 import pickle
-import struct
 import time
 import zlib
 from datetime import timedelta
@@ -16,6 +16,7 @@ from ..reporting import calling_line, debug
 from ..reporting.locations import quoted
 from ..reporting.wording import ranks_phrase
 from ..torch_private.reducer import gloo_group, store_of, timeout_of
+from . import dissemination
 from .interfaces import routed_address
 from .missing_rank import SAME_ORDER, MissingRankDetector, missing_rank_message
 from .rendezvous import RanksMissing, fresh_store
@@ -27,11 +28,7 @@ START_OF_TRAINING = "the start of training"
 END_OF_BACKWARD = "the end of backward"
 END_OF_JOIN = "the end of Join"
 
-_HEADER = struct.Struct("<II")  # the length of a message, and a checksum of the point that it is sent from
-_GIVES_WAY = 1  # a bit of that checksum
-_FIRST_CAPACITY = 512
-_MAX_KEPT_CAPACITY = 1 << 13
-_QUIET_WAIT = timedelta(seconds=0.25)  # a longer wait is recorded in the store, which costs a round trip
+_DIGEST_BYTES = 16
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 _MAX_MARGIN = timedelta(seconds=15)
 
@@ -56,10 +53,10 @@ class Channel:
         self._missing_ranks = MissingRankDetector(
             store, self.rank, self.ranks, self._timeout, lambda: str(self._sequence_number + 1)
         )
-        self._buffer = _MessageBuffer(_FIRST_CAPACITY, self.size)
         self._failure: str | None = None
-        self._gloo = self._connect(store)
-        self.is_on_host = self._gloo is not None  # if not, messages are collectives on `group` itself
+        gloo = self._connect(store)
+        self._shift = None if gloo is None else dissemination.GlooShift(gloo)
+        self.is_on_host = gloo is not None  # if not, messages are collectives on `group` itself
 
     def messages_so_far(self) -> int:
         return self._sequence_number
@@ -68,7 +65,7 @@ class Channel:
         """Let go of the group and its store, and end the threads and connections. Not a collective."""
         self._failure = "ddpfix: the process group has been destroyed."
         self._missing_ranks.close()
-        del self._missing_ranks, self._gloo, self.group
+        del self._missing_ranks, self._shift, self.group
 
     def all_gather(
         self,
@@ -79,6 +76,7 @@ class Channel:
         point: str = "",
         remedy: str = SAME_ORDER,
         gives_way: bool = False,
+        is_usually_equal: bool = False,
     ) -> list[Message]:
         """Every rank's message, in rank order. Equal messages come back as one object.
 
@@ -86,27 +84,29 @@ class Channel:
         says which rank did not reach it. All ranks must give the same `point`, which by default is `where`.
         If they do not, the error has the `remedy` of each. But a rank that `gives_way` then gets no
         messages and goes on, and the others send theirs again.
+
+        A message that `is_usually_equal` on all ranks is sent only if the ranks' digests of it differ.
         """
         if self._failure is not None:
             raise RuntimeError(self._failure)
-        data, code = pickle.dumps(message), zlib.crc32((point or where).encode()) & ~_GIVES_WAY
-        code |= _GIVES_WAY * gives_way
-        buffer = self._buffer
-        received = self._transfer(buffer, data, code, what, where)
-        while len({each & ~_GIVES_WAY for each in buffer.codes()}) > 1:
+        data = pickle.dumps(message)
+        point_code = zlib.crc32((point or where).encode()).to_bytes(4, "little")
+        header = point_code + bytes([gives_way])
+        body = hashlib.blake2b(data, digest_size=_DIGEST_BYTES).digest() if is_usually_equal else data
+        while True:
+            received = self._transfer(header + body, what, where)
+            distinct = set(received)
+            if all(each.startswith(point_code) for each in distinct):
+                break
             if gives_way:
                 return []
-            if not any(each & _GIVES_WAY for each in buffer.codes()):
+            if not any(each[len(point_code)] for each in distinct):
                 self._raise_for_different_points(where, remedy)
-            received = self._transfer(buffer, data, code, what, where)
-        if received is None:  # every rank sees the same lengths, so all of them send again
-            longest = max(buffer.lengths())
-            buffer = _MessageBuffer(longest + longest // 4, self.size)
-            received = self._transfer(buffer, data, code, what, where)
-            assert received is not None
-            if longest <= _MAX_KEPT_CAPACITY:
-                self._buffer = buffer
-        messages = {each: pickle.loads(each) for each in set(received)}
+        if is_usually_equal:
+            if len(distinct) == 1:
+                return [message] * self.size
+            received = self._transfer(header + data, what, where)
+        messages = {each: pickle.loads(each[len(header) :]) for each in set(received)}
         return [messages[each] for each in received]
 
     def _raise_for_different_points(self, where: str, remedy: str) -> NoReturn:
@@ -152,71 +152,34 @@ class Channel:
                 return gloo
         return None
 
-    def _transfer(
-        self, buffer: "_MessageBuffer", data: bytes, code: int, what: str, where: str
-    ) -> list[bytes] | None:
-        """One all-gather of `buffer`. None if some rank's message did not fit."""
-        buffer.write(data, code)
+    def _transfer(self, data: bytes, what: str, where: str) -> list[bytes]:
         self._sequence_number += 1
         tag, start = str(self._sequence_number), time.monotonic()
         if debug.is_on:
             route = "gloo" if self.is_on_host else self._device
             debug.log(f"host message {tag} at {where}: {what} ({len(data)} bytes over {route})")
+        self._missing_ranks.waiting_at = tag
         try:
-            if self._gloo is None:
-                self._transfer_on_device(buffer, tag)
+            if self._shift is None:
+                received = self._all_gather_on_device(data)
             else:
-                self._transfer_on_host(self._gloo, buffer, tag)
+                shift = partial(self._shift, deadline=start + self._timeout().total_seconds())
+                received = dissemination.all_gather(data, self.rank, self.size, shift)
         except RuntimeError as error:
             self._failure = self._missing_ranks.explain(tag, start, where)
             raise RuntimeError(self._failure) from error
+        self._missing_ranks.waiting_at = None
         if debug.is_on:
             debug.log(f"host message {tag} came from every rank")
-        return buffer.read()
+        return received
 
-    def _transfer_on_host(self, gloo: "dist.ProcessGroupGloo", buffer: "_MessageBuffer", tag: str) -> None:
-        options = dist.distributed_c10d.AllgatherOptions()
-        options.timeout = self._timeout()
-        work = gloo.allgather([buffer.incoming], [buffer.outgoing], options)  # type: ignore[attr-defined]
-        try:
-            work.wait(_QUIET_WAIT)
-        except RuntimeError:
-            with self._missing_ranks.waiting_at(tag):
-                work.wait()
+    def _all_gather_on_device(self, data: bytes) -> list[bytes]:
+        def all_gather(own: torch.Tensor) -> list[list[int]]:
+            by_rank = [torch.empty_like(own, device=self._device) for _ in range(self.size)]
+            dist.all_gather(by_rank, own.to(self._device), group=self.group)
+            return [each.tolist() for each in by_rank]
 
-    def _transfer_on_device(self, buffer: "_MessageBuffer", tag: str) -> None:
-        outgoing = buffer.outgoing.to(self._device)
-        incoming = [torch.empty_like(outgoing) for _ in range(self.size)]
-        with self._missing_ranks.waiting_at(tag):
-            dist.all_gather(incoming, outgoing, group=self.group)
-            for on_host, on_device in zip(buffer.incoming, incoming, strict=True):
-                on_host.copy_(on_device)
-
-
-class _MessageBuffer:
-    """Tensors of one fixed size for an all-gather. Each holds a header, then as much of a message as fits."""
-
-    def __init__(self, capacity: int, ranks: int) -> None:
-        self._capacity = capacity
-        memory = [bytearray(_HEADER.size + capacity) for _ in range(ranks + 1)]
-        self._outgoing_bytes, *self._incoming_bytes = memory
         with torch.inference_mode(False):
-            self.outgoing, *self.incoming = (torch.frombuffer(each, dtype=torch.uint8) for each in memory)
-
-    def write(self, data: bytes, code: int) -> None:
-        framed = _HEADER.pack(len(data), code) + data[: self._capacity]
-        self._outgoing_bytes[: len(framed)] = framed
-
-    def lengths(self) -> list[int]:
-        return [_HEADER.unpack_from(each)[0] for each in self._incoming_bytes]
-
-    def codes(self) -> list[int]:
-        return [_HEADER.unpack_from(each)[1] for each in self._incoming_bytes]
-
-    def read(self) -> list[bytes] | None:
-        """Every rank's message. None if one of them was cut short."""
-        lengths = self.lengths()
-        if max(lengths) > self._capacity:
-            return None
-        pairs = zip(self._incoming_bytes, lengths, strict=True)
-        return [bytes(each[_HEADER.size : _HEADER.size + length]) for each, length in pairs]
+            lengths = [length for (length,) in all_gather(torch.tensor([len(data)], device="cpu"))]
+            padded = all_gather(torch.frombuffer(bytearray(data.ljust(max(lengths))), dtype=torch.uint8))
+        return [bytes(each[:length]) for each, length in zip(padded, lengths, strict=True)]

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -14,8 +14,9 @@ from ..reporting.wording import ranks_phrase
 
 _GRACE_SECONDS = 2.0
 _POLL_SECONDS = 0.05
-_LOOKS_PER_TIMEOUT = 8
-_IDLE_LOOKS = 3  # a rank says where it is after this many looks with no message
+_LOOK_SECONDS = 0.5  # two looks fit in the grace period
+_POSITIONS_PER_TIMEOUT = 8
+_FIRST_POSITION = 3  # a rank with no message says where it is after this many eighths of the timeout
 _REMEDIES = """\
 If it crashed, its own error is in its log. Otherwise the usual causes are:
   - It ran out of batches early. Give every rank as many with `loader = ddpfix.shard(loader)`, or put the \
@@ -50,8 +51,8 @@ def missing_rank_message(
 class MissingRankDetector:
     """A rank that waits for long sets a key in the store, so the ranks without one are the missing ones.
 
-    A missing rank may be blocked in a collective that is not ddpfix's, so a thread says for it where it is.
-    That thread uses the store only when this rank has sent no message for a large part of the timeout.
+    A missing rank says where it is, once it has sent no message for a large part of the timeout. A thread
+    does both, since the rank itself may be blocked. A healthy step never uses the store.
 
     A `tag` names one collective, and is the same on all ranks. `ranks` are the group's global ranks, and
     `rank` is this process's index among them.
@@ -66,9 +67,10 @@ class MissingRankDetector:
         next_tag: Callable[[], str],
     ) -> None:
         self._store, self._rank, self._ranks, self._timeout = store, rank, ranks, timeout
+        self.waiting_at: str | None = None  # the tag of the collective that this rank is in, or that failed
         self._is_closed = threading.Event()
         self._thread = threading.Thread(
-            target=self._publish_positions,
+            target=self._publish,
             args=(script_thread(), next_tag),
             name="ddpfix-position",
             daemon=True,
@@ -92,16 +94,6 @@ class MissingRankDetector:
             return [bytes(value).decode() for value in self._store.multi_get(keys)]
         except RuntimeError as error:
             raise RuntimeError(self.explain(tag, start, where)) from error
-
-    @contextlib.contextmanager
-    def waiting_at(self, tag: str) -> Iterator[None]:
-        """Set this rank's key while it waits. If the wait fails the key stays, for the others to read."""
-        key = _key(tag, self._rank)
-        with contextlib.suppress(RuntimeError):  # the store's host may have finished and gone
-            self._store.set(key, "here")
-        yield
-        with contextlib.suppress(RuntimeError):
-            self._store.delete_key(key)
 
     def explain(self, tag: str, start: float, where: str) -> str:
         """The error message for a collective that failed. `start` is when this rank began to wait."""
@@ -128,15 +120,30 @@ class MissingRankDetector:
                 time.sleep(_POLL_SECONDS)
         return missing
 
-    def _publish_positions(self, thread: int, next_tag: Callable[[], str]) -> None:
-        tag, looks = "", 0
+    def _publish(self, thread: int, next_tag: Callable[[], str]) -> None:
+        """Looks at the rank every so often, until the store's host has gone or `close` is called."""
         with contextlib.suppress(RuntimeError):
-            while not self._is_closed.wait(self._timeout().total_seconds() / _LOOKS_PER_TIMEOUT):
-                tag, looks = (tag, looks + 1) if tag == next_tag() else (next_tag(), 0)
-                if _IDLE_LOOKS <= looks < 2 * _LOOKS_PER_TIMEOUT:
-                    line, collective = position_of_thread(thread)
-                    position = f"{_IN_COLLECTIVE}, {collective}, at {line}" if collective else f"is at {line}"
-                    self._store.set(_key("position", self._rank), f"{tag} {position}")
+            while not self._is_closed.is_set():
+                self._publish_while_unchanged(thread, next_tag)
+
+    def _publish_while_unchanged(self, thread: int, next_tag: Callable[[], str]) -> None:
+        waiting_at, tag, start = self.waiting_at, next_tag(), time.monotonic()
+        interval = self._timeout().total_seconds() / _POSITIONS_PER_TIMEOUT
+        has_key, next_position = False, _FIRST_POSITION
+        while not self._is_closed.wait(min(interval, _LOOK_SECONDS)):
+            if (waiting_at, tag) != (self.waiting_at, next_tag()):
+                if waiting_at is not None and has_key:
+                    self._store.delete_key(_key(waiting_at, self._rank))
+                return
+            is_due = time.monotonic() - start >= next_position * interval
+            if waiting_at is not None and not has_key:
+                self._store.set(_key(waiting_at, self._rank), "here")
+                has_key = True
+            elif waiting_at is None and is_due and next_position < 2 * _POSITIONS_PER_TIMEOUT:
+                line, collective = position_of_thread(thread)
+                position = f"{_IN_COLLECTIVE}, {collective}, at {line}" if collective else f"is at {line}"
+                self._store.set(_key("position", self._rank), f"{tag} {position}")
+                next_position += 1
 
 
 def _key(tag: str, rank: int) -> str:

@@ -13,7 +13,7 @@ from .peers import Peers
 
 Header = TypeVar("Header")
 
-_MAX_INLINE_BYTES = 6 << 10  # with a header, this fits the largest buffer that the channel keeps
+_MAX_INLINE_BYTES = 6 << 10  # more than this is faster in a collective on the group
 _ALIGNMENT = 16  # the widest element
 _CPU = torch.device("cpu")
 
