@@ -259,6 +259,7 @@ def test_half_a_launcher_is_an_error_only_when_the_group_is_needed(env, named):
     ("keywords", "message"),
     [
         ({"find_unused_params": True}, "Did you mean 'find_unused_parameters'"),
+        ({"sync_batchnorm": True}, "Did you mean 'sync_batch_norm'"),
         ({"stratgy": "ddp"}, "Did you mean 'strategy'"),
         ({"process_group": "world"}, "new_group"),
         ({"bucket_cap_mb": "25"}, "bucket_cap_mb must give sizes"),

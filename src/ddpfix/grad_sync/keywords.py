@@ -14,7 +14,16 @@ from ..torch_private.reducer import CommHook, comm_hook_of
 
 REPLACED_SEARCH = "find_unused_parameters=True was replaced by supervision, which needs no search."
 
-_PREPARE_ARGUMENTS = ("example", "strategy", "device_ids", "split", "gather", "skip", "strict")
+_PREPARE_ARGUMENTS = (
+    "example",
+    "strategy",
+    "device_ids",
+    "split",
+    "gather",
+    "skip",
+    "strict",
+    "sync_batch_norm",
+)
 _MEBIBYTE = 1 << 20
 _DEFAULT_BUCKET_BYTES = (_MEBIBYTE, 25 * _MEBIBYTE)  # as in DDP: a small first bucket is ready early
 # ddpfix's own exchange honours these or does not need them. With any other, stock DDP runs.
