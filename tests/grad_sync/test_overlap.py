@@ -7,8 +7,9 @@ from torch import nn
 import ddpfix
 from ddpfix.torch_private.reducer import collectives_so_far
 
+from ..oracle import assert_same_weights
 from ..ranks import run_ranks
-from ..training import TINY_BUCKETS, batch, stack
+from ..training import TINY_BUCKETS, batch, one_device, seeded, stack, train
 
 
 def sent_before_the_first_layer(models, x, rank, skips):
@@ -33,3 +34,21 @@ def test_buckets_leave_during_backward(count, expected, skips):
 
     for sent in run_ranks(run, group=True):
         assert sent == [0, expected, expected, expected]  # the first pass shows the order
+
+
+def test_small_models_share_one_all_reduce():
+    def build():
+        return nn.Sequential(*(stack(depth=1) for _ in range(5)))
+
+    def run(rank):
+        model = nn.Sequential(*map(ddpfix.prepare, seeded(build)))
+        train(model, rank, steps=3)
+        before = collectives_so_far(dist.group.WORLD)
+        return train(model, rank, steps=3), collectives_so_far(dist.group.WORLD) - before
+
+    reference = seeded(build)
+    one_device(reference, [0, 1], steps=3)
+    expected = one_device(reference, [0, 1], steps=3)
+    for weights, count in run_ranks(run, group=True):
+        assert_same_weights(weights, expected)
+        assert count == 3

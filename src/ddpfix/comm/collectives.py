@@ -53,7 +53,7 @@ def _stored(tensor: torch.Tensor) -> torch.Tensor:
 def average(gradients: Sequence[torch.Tensor], group: dist.ProcessGroup, what: str) -> None:
     """Replace each gradient with its mean over the ranks, in place."""
     for chunk in chunks(gradients):
-        flat = flattened(chunk).div_(group.size())
+        flat = flattened([each.to(chunk[0].device) for each in chunk]).div_(group.size())
         if debug.is_on:
             log("all-reduce", what, flat, group)
         dist.all_reduce(flat, group=group)

@@ -31,7 +31,7 @@ def has_left_group() -> bool:
 def is_alive(group: dist.ProcessGroup) -> bool:
     """False once the script has destroyed the group."""
     try:
-        return has_group() and dist.get_backend(group) is not None
+        return has_group() and (group is dist.group.WORLD or dist.get_backend(group) is not None)
     except (ValueError, RuntimeError):
         return False
 

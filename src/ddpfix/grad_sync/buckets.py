@@ -1,17 +1,19 @@
-"""One layout of gradients in buckets, on torch's reducer. The caller says when each is launched."""
+"""One layout of gradients in buckets. The caller says when each is launched."""
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 
+from ..comm import collectives
 from ..reporting import debug
 from ..torch_private.reducer import Reducer, bucket_layout, copy_each
 from .backward import run_in_backward
 from .keywords import SyncSettings
+
+_MAX_JOINED_BYTES = 1 << 20  # for a larger bucket, two more copies cost more than an all-reduce of its own
 
 
 def make_buckets(
@@ -29,14 +31,20 @@ def make_buckets(
     return kind(parameters, contents, group, settings, label)
 
 
+def average_last_together(layouts: Iterable["Buckets"], group: dist.ProcessGroup) -> None:
+    """Before `finish`: one all-reduce for the small last buckets of several models."""
+    small = [each for each in layouts if isinstance(each, _FlatBuckets) and each.has_small_last]
+    if len(small) > 1:
+        last = [each.take_last() for each in small]
+        collectives.average(last, group, f"the last buckets of {len(last)} models")
+
+
 class Buckets(ABC):
     """Buckets that are launched in order, each once in a step.
 
-    All but the last are early buckets, which may be launched while backward runs. Launching the last makes
-    the reducer wait for all of them, so only `finish` does that. See [Note: Order of collectives].
+    All but the last are early buckets, which may be launched while backward runs. Only `finish` launches the
+    last, once the ranks have agreed on what follows. See [Note: Order of collectives].
     """
-
-    _reducer: Reducer
 
     def __init__(
         self, parameters: Sequence[torch.Tensor], contents: list[list[int]], label: Callable[[], str]
@@ -65,8 +73,6 @@ class Buckets(ABC):
         if debug.is_on:
             wait = "" if self.has_early_left else ", then wait for all buckets"
             debug.log(f"all-reduce: {self._label()}, {self.describe(self.launched)}{wait}")
-        if not self.launched:
-            self._reducer.begin()
         with torch.no_grad():
             self._launch(self.launched)
         self.launched += 1
@@ -81,27 +87,34 @@ class Buckets(ABC):
         if debug.is_on:
             for bucket in range(self.launched, len(self.contents) - 1):
                 debug.log(f"all-reduce: {self._label()}, zeros in place of {self.describe(bucket)}")
-        self._reducer.all_reduce_zeros(slice(self.launched, -1))
+        self._all_reduce_zeros(slice(self.launched, -1))
 
     def finish(self, unwanted: Collection[int]) -> None:
         """Launch the rest, wait, and write each average to `.grad`. It may skip those in `unwanted`."""
         self.launch_early()
-        # The reducer waits when the running backward pass ends, so give it a pass that ends at once.
-        run_in_backward(lambda _: self.launch_next())
+        if self.launched < len(self.contents):
+            self._launch_last()
         self.launched, self.consumed = 0, set()
         self._write_back(unwanted)
 
+    def _launch_last(self) -> None:
+        self.launch_next()
+
     @abstractmethod
     def _launch(self, bucket: int) -> None:
-        """Give the reducer this bucket's gradients, with zeros for those that are None."""
+        """Start the all-reduce of this bucket's gradients, with zeros for those that are None."""
+
+    @abstractmethod
+    def _all_reduce_zeros(self, buckets: slice) -> None:
+        """And wait for them."""
 
     @abstractmethod
     def _write_back(self, unwanted: Collection[int]) -> None:
-        """After the reducer has finished."""
+        """After all buckets have been launched."""
 
 
 class _ParameterBuckets(Buckets):
-    """The reducer holds the parameters themselves and writes their gradients, as in stock DDP."""
+    """torch's reducer holds the parameters and writes their gradients, as in stock DDP."""
 
     def __init__(
         self,
@@ -131,6 +144,8 @@ class _ParameterBuckets(Buckets):
         self._detach_views()
 
     def _launch(self, bucket: int) -> None:
+        if not bucket:
+            self._reducer.begin()
         _densify(self._parameters[bucket])
         deque(map(self._reducer.mark_ready, self._positions[bucket]), maxlen=0)
         if self._as_views and self.has_early_left:  # a late gradient must not be added to a bucket in flight
@@ -138,6 +153,13 @@ class _ParameterBuckets(Buckets):
                 if parameter.grad is not None:
                     self.consumed.add(index)
                     parameter.grad = None
+
+    def _launch_last(self) -> None:
+        # The reducer waits when the running backward pass ends, so give it a pass that ends at once.
+        run_in_backward(lambda _: self.launch_next())
+
+    def _all_reduce_zeros(self, buckets: slice) -> None:
+        self._reducer.all_reduce_zeros(buckets)
 
     def _write_back(self, unwanted: Collection[int]) -> None:
         self._detach_views()
@@ -151,7 +173,7 @@ class _ParameterBuckets(Buckets):
 
 
 class _FlatBuckets(Buckets):
-    """The reducer holds one flat parameter for each bucket, so its cost does not grow with the tensors.
+    """One flat tensor for each bucket, which is all-reduced directly.
 
     Gradients are copied in and out in batches. They stay the tensors that autograd made.
     """
@@ -165,28 +187,44 @@ class _FlatBuckets(Buckets):
         label: Callable[[], str],
     ) -> None:
         super().__init__(parameters, contents, label)
-        self._flat: list[Any] = [_flat_parameter(bucket) for bucket in self._parameters]
-        self._reducer = Reducer(self._flat, [[each] for each in range(len(contents))], group, as_views=True)
-        self._views = [
-            _views_of(flat.grad, bucket) for flat, bucket in zip(self._flat, self._parameters, strict=True)
-        ]
+        self._group = group
+        with torch.inference_mode(False):
+            self._flat = list(map(_flat_tensor, self._parameters))
+            self._views = list(map(_views_of, self._flat, self._parameters))
+        self._works: dict[int, dist.Work] = {}  # by bucket
+        self.has_small_last = self._flat[-1].nbytes <= _MAX_JOINED_BYTES
+
+    def take_last(self) -> torch.Tensor:
+        """The last bucket, filled. It counts as launched, and the caller has to average it in place."""
+        self.launch_early()
+        self.launched += 1
+        return self._fill(-1)
 
     def _launch(self, bucket: int) -> None:
+        # Divided first, since a sum in half precision may overflow.
+        self._works[bucket] = self._group.allreduce([self._fill(bucket).div_(self._group.size())])
+
+    def _fill(self, bucket: int) -> torch.Tensor:
         parameters, views = self._parameters[bucket], self._views[bucket]
         try:
             copy_each(views, [parameter.grad for parameter in parameters])
-        except (
-            TypeError,
-            RuntimeError,
-        ):  # a gradient is None or sparse. Looking first would slow every step.
+        except (TypeError, RuntimeError):
+            # A gradient is None or sparse. Looking first would slow every step.
             _densify(parameters)
-            self._flat[bucket].grad.zero_()
+            self._flat[bucket].zero_()
             gradients, views = _with_gradients(parameters, views)
             copy_each(views, gradients)
-        self._reducer.mark_ready(bucket)
+        return self._flat[bucket]
+
+    def _all_reduce_zeros(self, buckets: slice) -> None:
+        for flat in self._flat[buckets]:
+            self._group.allreduce([torch.zeros_like(flat)]).wait()
 
     def _write_back(self, unwanted: Collection[int]) -> None:
-        for indices, parameters, views in zip(self.contents, self._parameters, self._views, strict=True):
+        for bucket, indices in enumerate(self.contents):
+            if bucket in self._works:
+                self._works.pop(bucket).wait()  # on a GPU the current stream waits, and the host goes on
+            parameters, views = self._parameters[bucket], self._views[bucket]
             try:
                 copy_each([parameter.grad for parameter in parameters], views)
             except TypeError:  # a gradient is None on this rank
@@ -204,15 +242,10 @@ def _with_gradients(
     return [gradient for gradient, _ in pairs], [view for _, view in pairs]
 
 
-def _flat_parameter(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
-    """One value expanded to a bucket's length. The reducer replaces its `.grad` with the bucket itself."""
-    value = parameters[0].new_zeros(1)
-    size = sum(parameter.numel() for parameter in parameters)
-    if value.is_complex():  # older reducers send only real numbers
-        value, size = value.real.clone(), 2 * size
-    flat = value.expand(size).detach().requires_grad_()
-    flat.grad = flat.detach()
-    return flat
+def _flat_tensor(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    first, size = parameters[0], sum(parameter.numel() for parameter in parameters)
+    flat = torch.zeros(size, dtype=first.dtype, device=first.device)
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat  # backends send real numbers
 
 
 def _views_of(bucket: torch.Tensor, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:

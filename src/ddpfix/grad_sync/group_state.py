@@ -13,7 +13,8 @@ different orders, and one rank's backward pass may not reach a model at all. Fou
 3. Each rank then launches the early buckets of every model that is in flight on any rank. After that, all
    ranks have launched the same all-reduces, and only then may any other collective follow.
 4. Every later collective depends only on the gathered messages, which all ranks share: the broadcast of new
-   weights, then for each model the rest of its buckets, its late and sparse gradients, and its buffers.
+   weights, one all-reduce for the small last buckets of several models, then for each model the rest of its
+   buckets, its late and sparse gradients, and its buffers.
 
 Where rule 1 cannot hold, nothing is launched while backward runs: with no host channel, with a model whose
 backward has collectives of its own, and with models in several groups. Groups are finished one at a time, in
@@ -33,12 +34,12 @@ from ..reporting import Finding, debug
 from ..torch_private.reducer import collectives_so_far
 from ..utils.devices import is_capturing
 from . import handshake
-from .buckets import Buckets
+from .buckets import Buckets, average_last_together
 from .join import ModelJoinHook
 from .model_state import ModelState
 from .phase import Phase
 from .rules import ADVICE, NO_HOST_GROUP
-from .status import Status
+from .status import Status, gradients_on_any_rank
 
 _REMEMBERED_PASSES = 3  # enough for two passes of a discriminator and one of its generator
 _MAX_HISTORIES = 256
@@ -163,8 +164,12 @@ class GroupState:
         self._launch_prefix(has_joined=has_joined)
         messages, models = self._gather_statuses(channel, [] if has_joined else reached, has_joined)
         active = [rank for rank, message in enumerate(messages) if not message.has_joined]
-        for model_id, model in models.items():
-            statuses = [message.statuses[model_id] for message in messages]
+        by_model = {model: [each.statuses[key] for each in messages] for key, model in models.items()}
+        if len(by_model) > 1:
+            kinds = {model.reduction: gradients_on_any_rank(each) for model, each in by_model.items()}
+            layouts = (reduction.buckets_with_all(each) for reduction, each in kinds.items())
+            average_last_together(filter(None, layouts), self.group)
+        for model, statuses in by_model.items():
             for finding in model.exchange(statuses, channel, active):
                 self._findings.append((model, finding))
             self._captured.update(model.reduction.take_captured())
@@ -258,11 +263,14 @@ class GroupState:
             where, tuple(self._by_id), in_flight, stale, changed, has_new_model, has_joined, statuses
         )
         what = _describe(needed, has_joined) if debug.is_on else ""
-        # A plain tuple, since a pickle would spell out the class's name.
-        gathered = channel.all_gather(
-            tuple(own), what, where, point=RankMessage.__name__, gives_way=where == START_OF_TRAINING
+        return channel.all_gather(
+            own,
+            what,
+            where,
+            point=RankMessage.__name__,
+            gives_way=where == START_OF_TRAINING,
+            is_usually_equal=True,
         )
-        return list(map(RankMessage._make, gathered))
 
     def _reconcile(self, channel: Channel, messages: list[RankMessage], needed: Sequence[ModelState]) -> bool:
         """Bring all ranks to the same collectives and the same models. True if that took a handshake."""

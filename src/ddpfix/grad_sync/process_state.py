@@ -101,8 +101,10 @@ class ProcessState:
         Only this hook launches the buckets that are ready. See [Note: Threads of backward].
         """
         self._on_gradient(model, is_logged=True)
+        if model.phase is not Phase.BACKWARD or not model.reduction.has_early_left:
+            return
         # Across groups there is no common order, so there the buckets wait. See [Note: Order of collectives].
-        if model.phase is Phase.BACKWARD and (len(self._groups) == 1 or len(self._groups_in_use()) == 1):
+        if len(self._groups) == 1 or len(self._groups_in_use()) == 1:
             self._groups[model.config.group].launch_ready_buckets(model.params.device)
 
     def _on_gradient(self, model: ModelState, *, is_logged: bool) -> None:

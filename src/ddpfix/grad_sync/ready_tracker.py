@@ -98,10 +98,11 @@ class ReadyPredictor:
     def begin(self) -> None:
         """Forget the pass that was running, and keep what was learned."""
         self._counts: Counter[int] = Counter()
-        self._counted = 0  # how much of the log is in `_counts`
-        self._awaited: list[int] | None = None  # what the next bucket lacks, once `missing_from` has looked
+        self._complete: set[int] = set()  # have all the gradients that are expected
+        self._counted = 0  # how much of the log is in those two
+        self._awaited: set[int] | None = None  # what the next bucket lacks, once `missing_from` has looked
         self._skipped: set[int] = set()
-        self._counts_at_launch: list[list[int | None]] = []
+        self._launched_at: list[int] = []  # for each launched bucket, how much of the log it had
 
     def predict_skipped(self, parameters: Sequence[torch.Tensor], planned: frozenset[int]) -> None:
         """Find the parameters that this pass will not reach, so that no bucket waits for them."""
@@ -113,28 +114,30 @@ class ReadyPredictor:
 
     def missing_from(self, bucket: list[int], log: list[int], settled: int) -> int:
         """How many gradients the next bucket still lacks, given the first `settled` entries of the log."""
-        self._count(log, settled)
-        count, most = self._counts.get, self._max_counts.get
         if self._awaited is None:
-            self._awaited = [index for index in bucket if index not in self._skipped]
-        self._awaited = [index for index in self._awaited if count(index, 0) < most(index, 1)]
+            self._awaited = set(bucket) - self._complete - self._skipped
+        new, self._counted = log[self._counted : settled], max(self._counted, settled)
+        if self._max_counts:
+            self._counts.update(new)
+            new = [index for index in new if self._counts[index] >= self._max_counts.get(index, 1)]
+        self._complete.update(new)
+        self._awaited.difference_update(new)
         return len(self._awaited)
 
-    def record_launch(self, bucket: list[int]) -> None:
-        self._counts_at_launch.append(list(map(self._counts.get, bucket)))
+    def record_launch(self) -> None:
+        """Of the bucket that `missing_from` last looked at."""
+        self._launched_at.append(self._counted)
         self._awaited = None
 
     def late(self, buckets: list[list[int]], log: list[int]) -> set[int]:
         """The parameters whose gradient became ready after their bucket was launched."""
         late: set[int] = set()
-        if self._counts_at_launch:
-            self._count(log, len(log))
-        for bucket, before in zip(buckets, self._counts_at_launch, strict=False):
-            after = list(map(self._counts.get, bucket))
-            if after != before:
-                late.update(
-                    index for index, *pair in zip(bucket, before, after, strict=True) if len(set(pair)) > 1
-                )
+        afterwards: set[int] = set()
+        end = len(log)
+        for bucket, start in reversed(list(zip(buckets, self._launched_at, strict=False))):
+            afterwards.update(log[start:end])
+            late |= afterwards.intersection(bucket)
+            end = start
         self._unpredictable |= late & self._skipped
         return late
 
@@ -145,7 +148,3 @@ class ReadyPredictor:
         for index, count in counts.items():
             if count > self._max_counts.get(index, 1):
                 self._max_counts[index] = count
-
-    def _count(self, log: list[int], settled: int) -> None:
-        self._counts.update(log[self._counted : settled])
-        self._counted = max(self._counted, settled)

@@ -123,7 +123,7 @@ class Reduction:
                 return
             with _ordered_with(self.ready.streams, self._parameters[0]):
                 buckets.launch_next()
-            self._predictor.record_launch(contents)
+            self._predictor.record_launch()
         self.ready.notify_at(None)
 
     # When backward has ended
@@ -155,6 +155,11 @@ class Reduction:
             for index in self._predictor.late(self._buckets.contents, self.ready.log):
                 kinds[index] = GradKind.LATE
         return bytes(kinds)
+
+    def buckets_with_all(self, kinds: bytes) -> Buckets | None:
+        """The buckets, if no gradient has to be taken out before they are filled."""
+        routes = self._route(kinds)
+        return None if routes.unbucketed or routes.sparse else self._buckets
 
     def average(self, kinds: bytes, channel: Channel, step: int) -> None:
         """Leave the mean over ranks in each `.grad`, and None where no rank has one. All ranks call it."""
