@@ -7,6 +7,8 @@
 It uses two GPUs and NCCL where there are two, and otherwise the CPU and gloo.
 """
 
+import contextlib
+import gc
 import statistics
 from functools import partial
 
@@ -27,19 +29,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ddpfix
+from ddpfix.grad_sync.process_state import PROCESS
 
-STOCK = {
-    "defaults": {},
-    "find_unused": {"find_unused_parameters": True},
-    "static_graph": {"static_graph": True},
-}
-WARM_UP = 12  # ddpfix studies the first eight steps
+WARM_UP = 16  # ddpfix checks each of the first eight steps, and then each power of two
+SAMPLE_STEPS = 6  # the drift check runs on every sixth step, so each sample includes one
+BUILDS = 4  # where a model lies in memory moves its time by up to 0.04, so each run builds several
 
 
 class Bert(nn.Module):
     """4 layers of width 128, on a batch of 8 x 64."""
 
-    def __init__(self, scale, with_unused):
+    def __init__(self, scale, with_unused=False):
         from transformers import BertConfig, BertModel
 
         super().__init__()
@@ -66,7 +66,7 @@ class Bert(nn.Module):
 class ManyLayers(nn.Module):
     """400 of Linear(32, 32)."""
 
-    def __init__(self, scale, with_unused):
+    def __init__(self, scale, with_unused=False):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(400 * scale))
         self.used = [index for index in range(len(self.layers)) if not (with_unused and index % 5 == 4)]
@@ -82,36 +82,85 @@ class ManyLayers(nn.Module):
         return torch.randn(8, 32)
 
 
+class ThirtyModels(nn.Sequential):
+    """Thirty models of two Linear(32, 32) in a row. Each is wrapped by itself."""
+
+    def __init__(self, scale):
+        super().__init__(*(nn.Sequential(*(nn.Linear(32, 32) for _ in range(2 * scale))) for _ in range(30)))
+
+    batch = staticmethod(ManyLayers.batch)
+
+
+# Each row: the model, its keywords, and the keywords that stock DDP needs for it.
+UNUSED = {"with_unused": True}, {"find_unused_parameters": True}
 MODELS = {
-    "small BERT": (Bert, False),
-    "400 linear layers": (ManyLayers, False),
-    "small BERT, a fifth unused": (Bert, True),
-    "400 linear layers, a fifth unused": (ManyLayers, True),
+    "small BERT": (Bert, {}, {}),
+    "400 linear layers": (ManyLayers, {}, {}),
+    "thirty small models": (ThirtyModels, {}, {}),
+    "small BERT, a fifth unused": (Bert, *UNUSED),
+    "400 linear layers, a fifth unused": (ManyLayers, *UNUSED),
+}
+WRAPPINGS = {
+    "ddpfix": lambda model, **needed: ddpfix.prepare(model),
+    "bucket views": partial(DistributedDataParallel, gradient_as_bucket_view=True),
+    "stock again": DistributedDataParallel,
+    "stock": DistributedDataParallel,
 }
 
 
 def training_step(name, wrapping, scale):
-    kind, with_unused = MODELS[name]
+    kind, keywords, needed = MODELS[name]
     device = "cuda" if HAS_GPUS else "cpu"
     torch.manual_seed(dist.get_rank())
-    model, batch = kind(scale, with_unused).to(device), kind.batch().to(device)
-    model = (
-        ddpfix.prepare(model) if wrapping == "ddpfix" else DistributedDataParallel(model, **STOCK[wrapping])
-    )
-    return step_of(model, batch)
+    model, wrap = kind(scale, **keywords).to(device), partial(WRAPPINGS[wrapping], **needed)
+    model = nn.Sequential(*map(wrap, model)) if kind is ThirtyModels else wrap(model)
+    return step_of(model, kind.batch().to(device))
 
 
-def time_steps(scale, rounds):
-    rows = []
-    for name, (_, with_unused) in MODELS.items():
-        stock = [wrapping for wrapping in STOCK if STOCK[wrapping] or not with_unused]  # the defaults raise
-        steps = {wrapping: training_step(name, wrapping, scale) for wrapping in ("ddpfix", *stock)}
-        times = alternate(steps, rounds, WARM_UP, step_seconds)
-        ratios = [
-            f"{median_ratio(times['ddpfix'], times[each]):.3f}" if each in times else None for each in STOCK
-        ]
-        rows.append([name, 1000 * statistics.median(times["ddpfix"]), *ratios])
-    return rows
+@contextlib.contextmanager
+def without_global_hooks():
+    """ddpfix hooks all optimizers and `backward`, which would slow the stock steps of this process too."""
+    while PROCESS._global_hooks:
+        PROCESS._global_hooks.pop().remove()
+    yield
+    PROCESS.update_global_hooks()
+
+
+def take_steps(step, wrapping, count):
+    with contextlib.nullcontext() if wrapping == "ddpfix" else without_global_hooks():
+        for _ in range(count):
+            step()
+
+
+def time_build(name, scale, rounds, first):
+    """Each wrapping's times for one sample. `first` is the index of the one that is built first."""
+    order = [*WRAPPINGS][first:] + [*WRAPPINGS][:first]
+    steps = {
+        wrapping: partial(take_steps, training_step(name, wrapping, scale), wrapping) for wrapping in order
+    }
+    for take in steps.values():
+        take(WARM_UP)
+    samples = {wrapping: partial(take, SAMPLE_STEPS) for wrapping, take in steps.items()}
+    return alternate(samples, rounds, 0, step_seconds)
+
+
+def time_builds(name, scale, rounds):
+    builds = []
+    for number in range(BUILDS):
+        builds.append(time_build(name, scale, max(rounds // BUILDS, 1), number % len(WRAPPINGS)))
+        gc.collect()
+    return builds
+
+
+def time_row(name, scale, rounds):
+    """The milliseconds of a stock step, and each other wrapping's ratio to it."""
+    builds = on_ranks(partial(time_builds, name, scale, rounds))
+    ratios = {
+        wrapping: statistics.mean(median_ratio(times[wrapping], times["stock"]) for times in builds)
+        for wrapping in WRAPPINGS
+        if wrapping != "stock"
+    }
+    return 1000 * statistics.median(builds[0]["stock"]) / SAMPLE_STEPS, ratios
 
 
 def measure_memory(name, wrapping, scale, steps):
@@ -123,11 +172,11 @@ def print_memory(scale, steps):
     for name in list(MODELS)[:2]:
         ours, stock = (
             on_ranks(partial(measure_memory, name, each, scale, PEAK_STEPS))[1]
-            for each in ("ddpfix", "defaults")
+            for each in ("ddpfix", "stock")
         )
         rows.append([name, ours, f"{ours / stock:.3f}"])
     print(f"Peak memory of a rank ({'GPU' if HAS_GPUS else 'resident set'}) over {PEAK_STEPS} steps")
-    print(table(["model", "MiB", "to defaults"], rows))
+    print(table(["model", "MiB", "to stock"], rows))
     if steps:
         early, late = on_ranks(partial(measure_memory, name, "ddpfix", scale, steps))
         print(f"{name}: the peak at step {steps} is {late / early:.3f} of that at step {steps // 10}")
@@ -140,9 +189,10 @@ def main():
     if arguments.memory:
         print_memory(arguments.scale, arguments.steps)
     else:
-        rows = on_ranks(partial(time_steps, arguments.scale, arguments.rounds))
-        print(f"ddpfix, as the median ratio of {'wall' if HAS_GPUS else 'process'} time to stock DDP")
-        print(table(["model", "ms", *(f"to {name}" for name in STOCK)], rows))
+        timed = {name: time_row(name, arguments.scale, arguments.rounds) for name in MODELS}
+        rows = [[name, ms, *map("{:.3f}".format, ratios.values())] for name, (ms, ratios) in timed.items()]
+        print(f"Ratios of {'wall' if HAS_GPUS else 'process'} time to stock DDP")
+        print(table(["model", "stock, ms", *list(WRAPPINGS)[:-1]], rows))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def parse_arguments(description):
 
 def step_of(model, batch):
     """A function that takes one optimizer step."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 
     def step():
         optimizer.zero_grad()
