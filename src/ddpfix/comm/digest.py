@@ -11,6 +11,8 @@ _CHUNK_BYTES = 1 << 19  # small tensors are copied together, which costs less th
 _ORDERED_BYTES = 1 << 15
 _MODULUS = 1 << 32
 
+_Scratch = dict[tuple[torch.dtype, torch.device], torch.Tensor]
+
 
 def grouped(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
     """For `Digest`. Those of a group have rows of one shape, so they can be joined as they are."""
@@ -27,7 +29,8 @@ class Digest:
         """`ordered`: further tensors, for which the order of the values counts too. They cost more."""
         self._event: torch.cuda.Event | None = None
         with torch.no_grad():
-            sums = [each for group in groups for each in _sums_of(group)]
+            scratch: _Scratch = {}
+            sums = [each for group in groups for each in _sums_of(group, scratch)]
             sums += [ordered_sum(flattened(group)) for group in chunks(ordered, _ORDERED_BYTES)]
             self._sums = [each for each in sums if not each.is_cuda]
             if on_gpu := [each for each in sums if each.is_cuda]:
@@ -47,11 +50,15 @@ class Digest:
         return sum(map(int, self._sums)) % _MODULUS
 
 
-def _sums_of(group: list[torch.Tensor]) -> list[torch.Tensor]:
+def _sums_of(group: list[torch.Tensor], scratch: _Scratch) -> list[torch.Tensor]:
+    first = group[0]
     if len(group) == 1:
-        return [bit_sum(group[0])]
+        return [bit_sum(first)]
+    # A new copy for each group would fragment the heap, which then grows by the size of all the weights.
+    if (joined := scratch.get((first.dtype, first.device))) is None:
+        joined = scratch[first.dtype, first.device] = first.new_empty(0)
     try:
-        return [bit_sum(torch.cat(group) if group[0].ndim else torch.stack(group))]
+        return [bit_sum((torch.cat if first.ndim else torch.stack)(group, out=joined.resize_(0)))]
     except RuntimeError:  # the script has resized or moved one since they were grouped
         return [bit_sum(each) for each in group]
 
