@@ -8,7 +8,7 @@ The names in `__all__` are the public surface. Submodules are not.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Finding",
     "Report",
