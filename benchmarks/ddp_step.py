@@ -177,9 +177,9 @@ def print_memory(scale, steps):
         rows.append([name, ours, f"{ours / stock:.3f}"])
     print(f"Peak memory of a rank ({'GPU' if HAS_GPUS else 'resident set'}) over {PEAK_STEPS} steps")
     print(table(["model", "MiB", "to stock"], rows))
-    if steps:
-        early, late = on_ranks(partial(measure_memory, name, "ddpfix", scale, steps))
-        print(f"{name}: the peak at step {steps} is {late / early:.3f} of that at step {steps // 10}")
+    for wrapping in ("ddpfix", "stock") if steps else ():
+        early, late = on_ranks(partial(measure_memory, name, wrapping, scale, steps))
+        print(f"{name}, {wrapping}: the peak at step {steps} is {late / early:.3f} of step {steps // 10}'s")
 
 
 def main():

@@ -16,8 +16,9 @@ from .torch_private.modules import buffers_of, parameters_of
 LEFT_AS_IT_IS = Rule(
     name="left-as-it-is",
     what="The model cannot be patched or replicated.",
-    why="TorchScript hides the code, weights on `meta` hold no values, quantized weights cannot be "
-    "copied between GPUs, and a model that is spread or sharded already has an owner.",
+    why="TorchScript hides the code, weights on `meta` hold no values, quantized weights cannot be copied "
+    "between GPUs, and a model that is spread over devices or sharded is already managed by another "
+    "library.",
     example='model = AutoModel.from_pretrained(name, device_map="auto")',
     remedy="Call prepare on the plain model, whole on one device, or leave the call out.",
     patched=False,

@@ -11,7 +11,8 @@ SPLIT_ARGUMENT = Rule(
 )
 JOINED_RESULT = Rule(
     name="joined-result",
-    what="A result is an object or a number, is padded to the longest sequence, or is an uneven mean.",
+    what="Forward returns something that cannot simply be concatenated: an object, a number, outputs "
+    "padded to each replica's longest sequence, or a mean over counts that differ between replicas.",
     why="Stock DataParallel concatenates tensors along dim 0, and returns one loss for each replica.",
     example="return F.cross_entropy(logits, labels)  # most labels are -100",
     remedy="Return tensors of one shape for each sample, and reduce the loss outside forward.",
@@ -27,16 +28,18 @@ RUNS_WHOLE = Rule(
 )
 UNCHECKED_SPLIT = Rule(
     name="unchecked-split",
-    what="A call is split, though no trial has shown that this gives the one-device result.",
-    why="The whole batch does not fit on one GPU, the model draws noise that a trial cannot replace, "
-    "or split= insists.",
+    what="A call is split between GPUs, but ddpfix could not confirm, by also running it unsplit, that "
+    "this gives the one-device result.",
+    why="The whole batch does not fit on one GPU, random noise changes the result, or split= forces the "
+    "split.",
     example="actions = torch.multinomial(probabilities, 1)",
     remedy='If the samples are independent, pass skip=("unchecked-split",). If not, pass strategy="none".',
     patched=False,
 )
 FOREIGN_SPLIT = Rule(
     name="foreign-split",
-    what="Someone else's nn.DataParallel splits or joins in a way that changes the result.",
+    what="An nn.DataParallel that the script or a framework built splits or joins in a way that changes "
+    "the result.",
     why="It cuts every tensor along one dimension, and returns one loss for each replica.",
     example="loss = nn.DataParallel(model)(ids, labels=labels).loss.mean()",
     remedy="Leave nn.DataParallel out, so that ddpfix splits and joins, or launch with torchrun.",

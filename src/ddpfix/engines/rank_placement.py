@@ -126,7 +126,8 @@ class RankPlacement:
 
     def warn_of_idle_gpus(self, device: torch.device) -> None:
         if device.type == "cpu" and torch.cuda.is_available() and IDLE_GPUS.name not in self._options.skip:
-            self._reporter.add(IDLE_GPUS.finding(action="the model was left on the CPU."))
+            problem = "The ranks train on the CPU, and the GPUs stay idle."
+            self._reporter.add(IDLE_GPUS.finding(problem=problem, action="the model was left on the CPU."))
 
     def _own_gpu(self, device: torch.device | None) -> torch.device | None:
         index = self._choose_index(device) if torch.cuda.is_available() else None

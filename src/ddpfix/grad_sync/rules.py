@@ -34,8 +34,8 @@ REENTRANT_BACKWARD = Rule(
 )
 FORWARD_BYPASSED = Rule(
     name="forward-bypassed",
-    what="A backward pass has no forward of its own: a child or a method was called directly, or one "
-    "forward had two backward passes.",
+    what="Backward runs with no new call of the model before it: the script called a child or a method "
+    "directly, or ran backward twice after one forward.",
     why="DDP exchanges gradients once after each forward. These would stay on their rank, in silence.",
     example="loss = model.module.compute_loss(batch)",
     remedy="Compute everything that trains in model(...), add the losses, and call backward once.",
@@ -72,7 +72,7 @@ BATCH_ON_OTHER_GPU = Rule(
 IDLE_GPUS = Rule(
     name="idle-gpus",
     what="The model and its inputs are on the CPU, or most calls use fewer GPUs than the process has.",
-    why="The ranks train on the CPU, and the GPUs stay idle.",
+    why="Training is slower than it could be, because some or all GPUs do no work.",
     example="model = ddpfix.prepare(model)  # and no .cuda() anywhere",
     remedy='Send the batch and its labels to "cuda": the model follows. To stay, pass skip=("idle-gpus",).',
     patched=False,
@@ -87,17 +87,18 @@ LATE_BROADCAST = Rule(
 )
 UNSUPERVISED_DDP = Rule(
     name="unsupervised-ddp",
-    what="Stock DDP runs without supervision.",
+    what="Stock DDP exchanges the gradients, without ddpfix's repairs and checks.",
     why="Parameters used outside forward, reentrant checkpoints, children called directly, parameters that "
     "change later and drift between ranks are neither repaired nor reported.",
     example="ddpfix.prepare(model, static_graph=True)",
-    remedy="Leave out the option that turns supervision off.",
+    remedy="Leave out the option that the warning names, such as static_graph or mixed_precision.",
     patched=False,
 )
 NO_HOST_GROUP = Rule(
     name="no-host-group",
     what="The ranks cannot reach each other over gloo.",
-    why="Their messages go through the GPUs instead, so each step waits for the GPU and nothing overlaps.",
+    why="ddpfix's small status messages then go through the GPUs, so each step waits for the GPU, and "
+    "all-reduces no longer overlap with backward.",
     example="GLOO_SOCKET_IFNAME=eth9 torchrun ...",
     remedy="Set GLOO_SOCKET_IFNAME to a network interface that connects the machines.",
     patched=False,

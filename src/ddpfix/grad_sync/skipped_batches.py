@@ -9,8 +9,8 @@ from ..reporting import Finding, Rule, calling_line
 SKIPPED_BATCHES = Rule(
     name="skipped-batches",
     what="The ranks skip different batches.",
-    why="Backward passes pair up by their order, so a rank that skips one runs ahead, and its gradients are "
-    "averaged with those of another step.",
+    why="Each rank's nth backward pass is averaged with the other ranks' nth. After a rank skips a batch, "
+    "its gradients are averaged with those of another step.",
     example="if not loss.isfinite(): continue",
     remedy="Let all ranks skip together: decide on ddpfix.mean(loss), not on each rank's own.",
     patched=False,

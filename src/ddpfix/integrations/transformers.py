@@ -17,8 +17,9 @@ from .base import ForwardObserver, Integration
 TRAINER_SCALES_LOSS = Rule(
     name="trainer-scales-loss",
     what="Trainer scales the loss for several devices, and ddpfix did not see it wrap the model.",
-    why="transformers' Trainer takes a loss for one device's share of the total, and multiplies it by the "
-    "number of devices. Where it is not such a share, the gradients and the logged loss grow with it.",
+    why="transformers' Trainer assumes that each device's loss is already divided by the whole batch's "
+    "number of labels, and multiplies it by the number of devices. For a plain mean, the gradients "
+    "and the logged loss are then too large by that factor.",
     example="Trainer(nn.DataParallel(model), args)",
     remedy="Add trainer = ddpfix.prepare(trainer) after you make the Trainer.",
     patched=False,
@@ -26,8 +27,8 @@ TRAINER_SCALES_LOSS = Rule(
 RANK_LOSS = Rule(
     name="trainer-rank-loss",
     what="Under Trainer on several ranks, a part of the loss cannot be made the whole batch's.",
-    why="The loss holds a sum or an extreme that is not divided by a count. If it is over the samples, the "
-    "ranks' average of it is not the whole batch's.",
+    why="The loss contains a sum, maximum or minimum that is not divided by a count. If that is taken "
+    "over the samples, the average of the ranks' values is not the whole batch's value.",
     example="loss = (logits - labels).square().sum()",
     remedy="Reduce what ddpfix.gather returns, as in ddpfix.gather(errors).sum().",
     patched=False,

@@ -323,7 +323,7 @@ class _Judge:
             notes.append(_total_batch_note(factor * size, size))
         if reference.steps and (turned_off := reference.ranks[0].steps[-1].turned_off):
             notes.append(
-                f"Held still in both runs, since they rightly differ: {', '.join(sorted(turned_off))}."
+                f"Turned off or fixed in both runs, to compare them: {', '.join(sorted(turned_off))}."
             )
         if 0 < self._steps < self._job.steps and not (several.failure or reference.failure):
             notes.append(f"The script ended after {self._steps} steps.")
