@@ -2,7 +2,7 @@
 
     python benchmarks/ddp_step.py               # time
     python benchmarks/ddp_step.py --scale 10    # ten times the layers
-    python benchmarks/ddp_step.py --memory      # peak memory, and its growth over 2,000 steps
+    python benchmarks/ddp_step.py --memory      # the growth of peak memory over 2,000 steps
 
 It uses two GPUs and NCCL where there are two, and otherwise the CPU and gloo.
 """
@@ -100,6 +100,7 @@ MODELS = {
     "small BERT, a fifth unused": (Bert, *UNUSED),
     "400 linear layers, a fifth unused": (ManyLayers, *UNUSED),
 }
+USUAL_MODELS = list(MODELS)[:3]
 WRAPPINGS = {
     "ddpfix": lambda model, **needed: ddpfix.prepare(model),
     "bucket views": partial(DistributedDataParallel, gradient_as_bucket_view=True),
@@ -167,17 +168,17 @@ def measure_memory(name, wrapping, scale, steps):
     return early_and_late_peak(training_step(name, wrapping, scale), steps)
 
 
-def print_memory(scale, steps):
-    rows = []
-    for name in list(MODELS)[:2]:
-        ours, stock = (
-            on_ranks(partial(measure_memory, name, each, scale, PEAK_STEPS))[1]
-            for each in ("ddpfix", "stock")
-        )
-        rows.append([name, ours, f"{ours / stock:.3f}"])
-    print(f"Peak memory of a rank ({'GPU' if HAS_GPUS else 'resident set'}) over {PEAK_STEPS} steps")
-    print(table(["model", "MiB", "to stock"], rows))
-    for wrapping in ("ddpfix", "stock") if steps else ():
+def memory_row(name, scale):
+    """A rank's peak MiB under stock DDP, and ddpfix's ratio to it."""
+    ours, stock = (
+        on_ranks(partial(measure_memory, name, each, scale, PEAK_STEPS))[1] for each in ("ddpfix", "stock")
+    )
+    return stock, {"ddpfix": ours / stock}
+
+
+def print_growth(scale, steps):
+    name = "400 linear layers"
+    for wrapping in ("ddpfix", "stock"):
         early, late = on_ranks(partial(measure_memory, name, wrapping, scale, steps))
         print(f"{name}, {wrapping}: the peak at step {steps} is {late / early:.3f} of step {steps // 10}'s")
 
@@ -187,7 +188,7 @@ def main():
     where = f"{torch.cuda.get_device_name()} and NCCL" if HAS_GPUS else "the CPU and gloo"
     print(f"{RANKS} ranks on {where}, torch {torch.__version__}, scale {arguments.scale}")
     if arguments.memory:
-        print_memory(arguments.scale, arguments.steps)
+        print_growth(arguments.scale, arguments.steps)
     else:
         timed = {name: time_row(name, arguments.scale, arguments.rounds) for name in MODELS}
         rows = [[name, ms, *map("{:.3f}".format, ratios.values())] for name, (ms, ratios) in timed.items()]
