@@ -37,10 +37,16 @@ def draw(rows, path):
     import matplotlib.pyplot as plt
 
     timed = [(name, ratios) for name, _, ratios in rows if not name.startswith("peak")]
-    labels = {"ddpfix": "ddpfix", "bucket views": "gradient_as_bucket_view", "stock again": "the baseline again"}
+    labels = {
+        "ddpfix": "ddpfix",
+        "bucket views": "gradient_as_bucket_view",
+        "stock again": "the baseline again",
+    }
     plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(8.5, 4.5), layout="constrained")
-    for offset, (series, label), colour in zip((-0.27, 0, 0.27), labels.items(), ("C0", "C1", "0.6"), strict=True):
+    for offset, (series, label), colour in zip(
+        (-0.27, 0, 0.27), labels.items(), ("C0", "C1", "0.6"), strict=True
+    ):
         bars = {row + offset: ratios[series] - 1 for row, (_, ratios) in enumerate(timed) if series in ratios}
         axes.barh(list(bars), list(bars.values()), height=0.25, left=1, color=colour, label=label)
     axes.axvline(1, color="black", linewidth=0.8)

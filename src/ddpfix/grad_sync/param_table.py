@@ -51,6 +51,10 @@ class ParamTable:
         self.parameters = [named[name] for name in self.names]
         self.specs = [TensorSpec.of(name, named[name]) for name in self.names]
         self.sparse = [index for index, each in enumerate(self.parameters) if each.layout != torch.strided]
+        tables = {
+            id(weight) for each in root.modules() if _is_sparse_table(each) for weight in each.parameters()
+        }
+        self.sparse_tables = [index for index, each in enumerate(self.parameters) if id(each) in tables]
         self.device = self.parameters[0].device if self.parameters else torch.device("cpu")
         self.lazy = [parameter for parameter in named.values() if is_lazy(parameter)]
         slots, self.buffer_slots = registered_tensors(root)
@@ -107,6 +111,10 @@ def ignored_names(root: nn.Module) -> frozenset[str]:
         named = chain(root.named_parameters(), root.named_buffers())
         names.update(name for name, tensor in named if id(tensor) in ids)
     return frozenset(names)
+
+
+def _is_sparse_table(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
 
 
 def _is_weight(slot: torch.Tensor | None) -> bool:

@@ -63,11 +63,12 @@ class Reduction:
         self._parameters: Sequence[torch.Tensor] = ()
         self._names: Sequence[str] = ()
         self._sparse_parameters: Sequence[int] = ()
+        self._sparse_tables: Sequence[int] = ()  # dense weights that are expected to get sparse gradients
 
     def track(self, params: ParamTable) -> None:
         """Start over with these parameters."""
         self._parameters, self._names = params.parameters, params.names
-        self._sparse_parameters = params.sparse
+        self._sparse_parameters, self._sparse_tables = params.sparse, params.sparse_tables
         self._predictor = ReadyPredictor()
         self.ready.track(params.parameters)
         self._invalidate()
@@ -244,7 +245,11 @@ class Reduction:
         """Lay out buckets in the order in which gradients become ready on the rank where they come latest."""
         hook = self._settings.comm_hook
         # A comm hook may keep state for each bucket, so its first layout has all that may ever need a place.
-        sparse = {*self._sparse_parameters, *(self._routes.sparse if self._routes else ())}
+        sparse = {
+            *self._sparse_parameters,
+            *self._sparse_tables,
+            *(self._routes.sparse if self._routes else ()),
+        }
         trainable = [index for index, each in enumerate(self._parameters) if hook and each.requires_grad]
         own = self.ready.log, [index for index in trainable if index not in sparse]
         latest: dict[int, float] = {}
