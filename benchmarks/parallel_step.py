@@ -1,7 +1,7 @@
 """A whole training step in one process: ddpfix against the bare model and stock DataParallel.
 
     python benchmarks/parallel_step.py               # time
-    python benchmarks/parallel_step.py --scale 10    # ten times the layers
+    python benchmarks/parallel_step.py --scale 10    # ten times the layers, or the records
     python benchmarks/parallel_step.py --memory      # peak memory, and its growth over 2,000 steps
 
 It uses two GPUs where there are two. Simulated ones show the host's cost only.
@@ -51,6 +51,27 @@ class WithLoss(Fixed):
         return nn.functional.cross_entropy(super().forward(ids).flatten(0, 1), ids.flatten() % 128)
 
 
+class Small(nn.Sequential):
+    """Its step is short, so that a cost for each record would show."""
+
+    def __init__(self, scale):
+        super().__init__(nn.Embedding(1000, 128), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 128))
+
+
+def with_records(scale):
+    model = Small(scale)
+    model.records = [
+        [{"id": index, "tags": ["a"], "score": torch.zeros(4)} for index in range(1500)] for _ in range(scale)
+    ]
+    return model
+
+
+def with_history(scale):
+    model = Small(scale)
+    model.history = [{"step": index, "loss": torch.zeros(())} for index in range(100 * scale)]
+    return model
+
+
 def healthy(scale):
     return Bert(scale, with_unused=False)
 
@@ -78,6 +99,8 @@ ROWS = {
     "small BERT on two GPUs, to stock": ("cuda", (healthy, on_two_gpus), (healthy, stock)),
     "the same returning its loss, to stock": ("cuda", (WithLoss, on_two_gpus), (WithLoss, stock)),
     "three faults, to stock fixed by hand": ("cuda", (Faulty, on_two_gpus), (Fixed, stock)),
+    "1,500 unread records, to none": ("cuda", (with_records, on_two_gpus), (Small, on_two_gpus)),
+    "a growing history, to none": ("cuda", (with_history, on_two_gpus), (Small, on_two_gpus)),
 }
 
 
@@ -89,7 +112,14 @@ def machine(device):
 
 def training_step(build, wrap, device, scale, length=None):
     torch.manual_seed(0)
-    return step_of(wrap(build(scale).to(device)), Bert.batch()[:, :length].to(device))
+    model = build(scale).to(device)
+    step = step_of(wrap(model), Bert.batch()[:, :length].to(device))
+
+    def step_and_log():
+        step()
+        model.history.append({"step": len(model.history), "loss": torch.zeros((), device=device)})
+
+    return step_and_log if hasattr(model, "history") else step
 
 
 def time_row(name, scale, rounds):
@@ -110,7 +140,7 @@ def measure_memory(build, wrap, scale, steps, length):
 
 
 def print_memory(scale, steps):
-    name = list(ROWS)[-1]
+    name = "three faults, to stock fixed by hand"
     _, ours, theirs = ROWS[name]
     # Else the allocator's own caches, one for each new thread, grow more than anything measured here.
     os.environ.setdefault("MALLOC_ARENA_MAX", "1")

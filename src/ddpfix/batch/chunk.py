@@ -81,7 +81,7 @@ def run_chunk(
             return forward()
 
     try:
-        with in_replica(), contextlib.ExitStack() as stack:
+        with in_replica(), replica.withheld.watching(), contextlib.ExitStack() as stack:
             for mode in outer_modes:
                 stack.enter_context(mode)
             chunk.result = guard.run(traced_forward) if guard else traced_forward()

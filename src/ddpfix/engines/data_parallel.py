@@ -36,6 +36,7 @@ from ..batch.trial.trial import run_trial
 from ..batch_norm.replicas import ReplicaBarrier, statistics_undone_on_error
 from ..replicas.building import keep_unused_gradients_none, replicas_of
 from ..replicas.replica import ALL_PATHS, Attached, making_replicas, paths_to_watch
+from ..replicas.withheld import WithheldAttribute
 from ..reporting import Layout, calling_line
 from ..reporting.locations import line_of
 from ..torch_private.frames import is_in_compiled_call
@@ -125,15 +126,18 @@ class DataParallelEngine(Engine):
             if (idle := self._reason_not_to_split(call, scatter)) is not None:
                 return self.run_forward_whole(call, idle)
             with without_compiled_wrappers(call.model) as has_compiled_child:
-                split_call = _SplitCall(self, call, scatter)
-                has_compiled_part = has_compiled_child or split_call.located.plan.is_compiled
-                if has_compiled_part or call.is_compiled or is_in_compiled_call(call.caller):
-                    self.context.reporter.add(
-                        UNCOMPILED_REPLICAS.finding(action="the replicas run uncompiled.")
-                    )
-                with contextlib.suppress(_BecameUnsupported):
-                    return self.planner.run(split_call)
-                return self.run_forward_whole(call, None)
+                while True:
+                    with contextlib.suppress(WithheldAttribute):  # the next plan includes the attribute
+                        return self._run_by_plan(call, scatter, has_compiled_child)
+
+    def _run_by_plan(self, call: Call, scatter: Scatter, has_compiled_child: bool) -> Any:
+        split_call = _SplitCall(self, call, scatter)
+        has_compiled_part = has_compiled_child or split_call.located.plan.is_compiled
+        if has_compiled_part or call.is_compiled or is_in_compiled_call(call.caller):
+            self.context.reporter.add(UNCOMPILED_REPLICAS.finding(action="the replicas run uncompiled."))
+        with contextlib.suppress(_BecameUnsupported):
+            return self.planner.run(split_call)
+        return self.run_forward_whole(call, None)
 
     def _reason_not_to_split(self, call: Call, scatter: Scatter) -> Idle | None:
         if scatter.batch_size == 0:
@@ -195,7 +199,7 @@ class _SplitCall:
         self._options, self._reporter = engine.context.options, engine.context.reporter
         self._patcher, self._planner = engine.context.patcher, engine.planner
         self._may_try = TRIAL_SPLIT not in self._options.skip
-        self.located = self._patcher.locate(call.model)
+        self.located = self._patcher.locate(call.model, may_withhold=True)
         self.reading = scatter.reading
         self.written_tensors: Container[str] = ALL_PATHS
 
@@ -216,16 +220,19 @@ class _SplitCall:
         if (unsupported := find_unsupported(call.model, call.caller)) is not None:
             self._reporter.add(unsupported.finding())
             raise _BecameUnsupported
-        with self._eager():
-            return run_trial(
-                self._patcher,
-                self.located,
-                call.method,
-                call.devices,
-                self._scatter,
-                self._options.gather,
-                syncs_batch_norm=self._options.sync_batch_norm,
-            )
+        # A trial may follow a call that has run whole, so it starts again by itself.
+        while True:
+            with self._eager(), contextlib.suppress(WithheldAttribute):
+                return run_trial(
+                    self._patcher,
+                    self.located,
+                    call.method,
+                    call.devices,
+                    self._scatter,
+                    self._options.gather,
+                    syncs_batch_norm=self._options.sync_batch_norm,
+                )
+            self.located = self._patcher.locate(call.model, may_withhold=True)
 
     def adopt(self, plan: SplitPlan) -> SplitPlan:
         return advice.report_and_choose(
@@ -241,7 +248,7 @@ class _SplitCall:
                 result = recorder.run(forward)
             recorder.finish(sites)
         if plan.is_provisional:
-            self.located = self._patcher.locate(self._call.model)
+            self.located = self._patcher.locate(self._call.model, may_withhold=True)
         return result
 
     def run_split(

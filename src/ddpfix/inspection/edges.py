@@ -1,7 +1,7 @@
 """Lists what an object holds directly."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import CellType, FunctionType
 from typing import Any
 
@@ -26,15 +26,18 @@ MAX_ITEMS = 2000
 _MAX_CONSTANTS = 64
 # The attributes that every module has are skipped. Children and forward hooks get edges of their own,
 # and torch replicates the parameters and buffers.
-_MODULE_TABLES = frozenset(vars(nn.Module())) | RNN_CACHES
+MODULE_TABLES = frozenset(vars(nn.Module())) | RNN_CACHES
 
 # How an edge is held ("attribute", "item", "cell"...), and under which name.
 Key = tuple[str, Any]
 Edges = dict[Key, Any]
 
 
-def edges_of(value: Any, kind: Kind, is_registered: bool = False) -> Edges:
-    """What `value` holds, without plain values."""
+def edges_of(value: Any, kind: Kind, is_registered: bool = False, without: Collection[str] = ()) -> Edges:
+    """What `value` holds, without plain values and without the attributes named in `without`."""
+    if without:
+        edges = edges_of(value, kind, is_registered).items()
+        return {key: part for key, part in edges if key[0] != "attribute" or key[1] not in without}
     if kind is Kind.MODULE:
         return _module_edges(value, is_registered)
     pairs: list[tuple[Key, Any]] = []
@@ -67,7 +70,7 @@ def _module_edges(module: nn.Module, is_registered: bool) -> Edges:
     edges: Edges = {
         ("attribute", name): value
         for name, value in held.items()
-        if name not in _MODULE_TABLES and type(value) not in PLAIN_VALUES and kind_of(value)
+        if name not in MODULE_TABLES and type(value) not in PLAIN_VALUES and kind_of(value)
     }
     tables: tuple[str, ...] = FORWARD_HOOK_TABLES
     if is_registered:

@@ -1,7 +1,7 @@
 """Walks from a model to everything that its forward can reach: objects by reference, code by name."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from types import FunctionType
@@ -35,6 +35,7 @@ class Node:
     depth: int = 0
     is_registered: bool = False  # one of the model's modules, parameters or buffers
     is_expanded: bool = False  # False for a class, and where a limit ended the walk
+    withheld: frozenset[str] = frozenset()  # the attributes that the walk was told to leave out
     edges: dict[Key, int] = field(default_factory=dict)
 
 
@@ -46,9 +47,20 @@ class ModelGraph:
     a sentence that says so.
     """
 
-    def __init__(self, model: nn.Module, entry: str = "forward") -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        entry: str = "forward",
+        *,
+        withheld: Mapping[int, frozenset[str]] | None = None,
+        dynamic_names: frozenset[str] = frozenset(),
+    ) -> None:
+        """`withheld` has attributes to leave out, by the id of their holder.
+
+        `dynamic_names` has the attributes that forward was seen to use, although its code does not name them.
+        """
         claim_packages_of(map(class_of, model.modules()))
-        self.model = model
+        self.model, self.dynamic_names, self._withheld = model, dynamic_names, withheld or {}
         self.objects: list[Any] = []
         self.nodes: list[Node] = []
         self.limits: dict[str, None] = {}
@@ -109,8 +121,8 @@ class ModelGraph:
             return self._stop(index, f"is nested more than {_MAX_DEPTH} deep")
         if not node.is_registered and len(self.nodes) > self._max_objects:
             return self._stop(index, f"leads to more than {_MAX_OBJECTS:,} objects")
-        node.is_expanded = True
-        for key, part in edges_of(value, node.kind, node.is_registered).items():
+        node.is_expanded, node.withheld = True, self._withheld.get(id(value), frozenset())
+        for key, part in edges_of(value, node.kind, node.is_registered, node.withheld).items():
             node.edges[key] = self._add(part, kind_of(part) or Kind.OBJECT, index, key)
         if node.kind is Kind.FUNCTION:
             self._reach.add_function(value, node.module, self._first_argument(node))
@@ -163,7 +175,8 @@ class ModelGraph:
     def is_used(self, key: Key) -> bool:
         """Whether reachable code may follow an edge with this key."""
         how, name = key
-        return how != "attribute" or name in self.names or name in FORWARD_HOOK_TABLES
+        is_named = name in self.names or name in self.dynamic_names
+        return how != "attribute" or is_named or name in FORWARD_HOOK_TABLES
 
     def used_holders(self, *kinds: Kind) -> Iterator[int]:
         """The unregistered nodes of these kinds that reachable code may get at."""

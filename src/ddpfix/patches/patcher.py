@@ -12,15 +12,19 @@ from ..device_guard.blame import calls_into_libraries, handing_frame
 from ..device_guard.guard import DeviceGuard, Mismatch, MismatchHandler, running_module
 from ..device_guard.policy import GuardPolicy
 from ..inspection.graph import ModelGraph
+from ..inspection.unread import unread_attributes
 from ..replicas.classes import ReplicaClasses
 from ..replicas.plan import CopyPlan, LocatedModel
 from ..replicas.rebinding import Rebinding
 from ..replicas.replica import Attached, Isolated, Replica, making_replicas
 from ..replicas.tensor_copies import TensorCopies
+from ..replicas.withheld import WithheldAttributes
 from ..reporting import Reporter, calling_line
 from . import PATCHES
 from .lost_state import LostState
 from .patch import Patch
+
+_MAX_DYNAMIC_NAMES = 3
 
 
 class Patcher:
@@ -32,7 +36,8 @@ class Patcher:
         self.skips_any = len(self._patches) < len(PATCHES)
         self.keeps_writes = LostState.rule.name not in skip
         self._copies, self._classes = TensorCopies(), ReplicaClasses()
-        self._plan: CopyPlan | None = None
+        self._plans: dict[bool, CopyPlan] = {}  # by whether it may withhold attributes
+        self._dynamic_names: frozenset[str] = frozenset()  # of those that forward turned out to need
         self._written_paths: set[str] = set()
         self._rank_devices: set[torch.device] = set()
         self._mismatched_lines: set[tuple[object, ...]] = set()
@@ -47,15 +52,27 @@ class Patcher:
         for limit in graph.limits:
             self._reporter.note(f"{limit} What lies beyond is repaired only as a call meets it.")
 
-    def locate(self, model: nn.Module) -> LocatedModel:
-        """The model as it is now. It is inspected again only if its structure has changed."""
-        if self._plan is not None and (objects := self._plan.locate(model)) is not None:
-            return LocatedModel(self._plan, objects)
-        graph, stale = ModelGraph(model), self._plan
-        self._plan = CopyPlan(graph)
-        if stale is None or stale.signature != self._plan.signature:
-            self.policy.inspect(graph, "forward", is_replicated=True)
-        return LocatedModel(self._plan, graph.objects)
+    def locate(self, model: nn.Module, *, may_withhold: bool = False) -> LocatedModel:
+        """The model as it is now. It is inspected again only if its structure has changed.
+
+        `may_withhold` is for a caller that can run the call again. See [Note: Withheld attributes].
+        """
+        known, names = self._plans.get(may_withhold), self._dynamic_names
+        if known is not None and known.dynamic_names is names and (objects := known.locate(model)):
+            return LocatedModel(known, objects)
+        graph = whole = ModelGraph(model, dynamic_names=names)
+        if may_withhold and (unread := unread_attributes(whole)):
+            graph = ModelGraph(model, withheld=unread, dynamic_names=names)
+        plan = self._plans[may_withhold] = CopyPlan(graph)
+        if known is None or known.signature != plan.signature:
+            self.policy.inspect(whole, "forward", is_replicated=True)
+        return LocatedModel(plan, graph.objects)
+
+    def _on_withheld_use(self, plan: CopyPlan, name: str) -> None:
+        # Each name costs an attempt at the call, so a forward that computes many of them gets all the rest.
+        if name not in self._dynamic_names:
+            rest = plan.withheld.values() if len(self._dynamic_names) >= _MAX_DYNAMIC_NAMES else ()
+            self._dynamic_names = self._dynamic_names.union([name], *rest)
 
     def repair(
         self,
@@ -72,8 +89,9 @@ class Patcher:
         patches = self._patches
         if isinstance(role, Isolated) and not self.keeps_writes:  # it must never write to the model
             patches = [LostState(self._reporter), *patches]
+        withheld = WithheldAttributes(device, functools.partial(self._on_withheld_use, source.plan))
         with making_replicas():
-            replica = Replica(root, device, source, role, self._copies)
+            replica = Replica(root, device, source, role, self._copies, withheld)
             replica.substitutes.update(substitutes or {})
             for patch in patches:
                 patch.on_replica(replica)
@@ -124,7 +142,7 @@ class Patcher:
         for patch in self._patches:
             patch.teardown()
         self._copies.clear()
-        self._plan, self._classes = None, ReplicaClasses()
+        self._plans, self._classes = {}, ReplicaClasses()
 
 
 def _classes_to_guard(patches: list[Patch], graph: ModelGraph, is_replicated: bool) -> set[str]:

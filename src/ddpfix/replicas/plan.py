@@ -32,7 +32,8 @@ class CopyPlan:
 
     def __init__(self, graph: ModelGraph, *, copies_shared_state: bool = False) -> None:
         """`copies_shared_state` is for a trial. Real replicas share what is large and only read."""
-        self.nodes = graph.nodes
+        self.nodes, self.dynamic_names = graph.nodes, graph.dynamic_names
+        self.withheld = {index: node.withheld for index, node in enumerate(self.nodes) if node.withheld}
         self._shapes = [_shape(value, node) for value, node in zip(graph.objects, self.nodes, strict=True)]
         self.assigned_globals = _assigned_globals(graph)
         shared = graph.used_holders(Kind.ARRAY, Kind.DICT, Kind.LIST, Kind.SET) if copies_shared_state else ()
@@ -50,7 +51,7 @@ class CopyPlan:
         )
         # The first replica shares the model's weights, and a write through `.data` advances no version.
         self.compared_names = set(_names_written_in_place(graph))
-        self.read_names = set(_names_read(graph))
+        self.read_names = {*_names_read(graph), *graph.dynamic_names}
         self.read_containers = [
             index for index in graph.used_holders(*_CONTAINERS) if self._is_read(graph, index)
         ]
@@ -130,6 +131,11 @@ class LocatedModel(NamedTuple):
     def model(self) -> nn.Module:
         return self.objects[0]
 
+    def inspected_again(self) -> ModelGraph:
+        """A new graph that leaves out what the plan does."""
+        withheld = {id(self.objects[index]): names for index, names in self.plan.withheld.items()}
+        return ModelGraph(self.model, withheld=withheld, dynamic_names=self.plan.dynamic_names)
+
     def generators(self) -> dict[str, Any]:
         """The random number generators that forward can reach, each under a name of its own."""
         return {name: self.objects[index] for name, index in self.plan.generators.items()}
@@ -156,6 +162,7 @@ def _is_in_a_library(graph: ModelGraph, node: Node) -> bool:
 
 def changed_names(graph: ModelGraph) -> Iterator[str]:
     """The names in the statements that may change a container or an array. Most large ones are only read."""
+    yield from graph.dynamic_names
     for function in (reached.function for reached in graph.code if is_users(reached.function)):
         for statement in decoded(function.__code__).statements:
             if statement.receiver or "out" in statement.strings or not _CHANGING.isdisjoint(statement.names):
@@ -218,7 +225,7 @@ def _current_edges(value: Any, node: Node) -> dict[Any, Any]:
         return {key: vars(key[1][0]).get(key[1][1]) for key in node.edges}
     if not node.is_expanded:
         return {}
-    edges = edges_of(value, node.kind, node.is_registered)
+    edges = edges_of(value, node.kind, node.is_registered, node.withheld)
     if CLASS_KEY in node.edges:
         edges[CLASS_KEY] = class_of(value)
     return edges

@@ -52,6 +52,9 @@ class Rebinding:
                 copies[index] = self._made[index] = self._function(index)
         for index in later:
             self._fill(index, copies[index])
+        for index, withheld in replica.plan.withheld.items():
+            holder = self._made[index] if index in self._made else replica.copies[id(self._objects[index])]
+            replica.withheld.withhold(holder, withheld)
         for index, copy in self._made.items():
             original, kind = self._objects[index], self._nodes[index].kind
             if copy is not original and kind is not Kind.CLASS:

@@ -32,6 +32,7 @@ from torch import nn
 from ..torch_private.modules import FORMER_PARAMETERS, buffers_of, children_of, parameters_of
 from .plan import LocatedModel
 from .tensor_copies import TensorCopies
+from .withheld import WithheldAttributes
 from .writes import WriteTracker
 
 _thread = threading.local()
@@ -109,8 +110,9 @@ class Replica:
         source: LocatedModel,
         role: Attached | Isolated,
         tensor_copies: TensorCopies,
+        withheld: WithheldAttributes,
     ) -> None:
-        self.root, self.device, self.role = root, device, role
+        self.root, self.device, self.role, self.withheld = root, device, role, withheld
         self.plan, self.objects = source
         self.modules: list[tuple[str, nn.Module, nn.Module]] = []  # path, original, copy
         # The next four are keyed by the id of the original.

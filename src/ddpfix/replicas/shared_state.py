@@ -39,7 +39,7 @@ class SharedState:
     """For one trial. `located` is the model with a plan that copies everything that can be copied."""
 
     def __init__(self, real: LocatedModel, arguments: Iterable[Any] = ()) -> None:
-        graph = ModelGraph(real.model)
+        graph = real.inspected_again()
         self.located = LocatedModel(CopyPlan(graph, copies_shared_state=True), graph.objects)
         copied = {id(graph.objects[index]) for index in self.located.plan.redirected}
         self._shared = copied - {id(real.objects[index]) for index in real.plan.redirected}

@@ -13,6 +13,7 @@ from ...replicas.building import isolated_copy
 from ...replicas.plan import LocatedModel
 from ...replicas.replica import Isolated, making_replicas
 from ...replicas.shared_state import SharedState
+from ...replicas.withheld import WithheldAttribute
 from ...reporting import Location
 from ...reporting.locations import line_of
 from ...stack import CallStack
@@ -103,6 +104,8 @@ class TrialRunner:
             self._run(run, scatter, index, keeps_activations)
         except Exception as error:
             run.chunk.error = error
+        if isinstance(run.chunk.error, WithheldAttribute):  # the trial starts again, from the same state
+            self.restore()
         _raise_if_fatal(run.chunk.error, is_chunk=index is not None)
         if run.chunk.error is not None:
             run.error_line = line_of(run.chunk.error)

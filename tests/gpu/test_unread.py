@@ -1,0 +1,143 @@
+"""What a model holds and forward does not name is left out of a call, until forward turns out to need it."""
+
+import copy
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+import ddpfix
+from ddpfix.inspection.graph import ModelGraph
+from ddpfix.replicas import rebinding
+
+from .parity import Net, assert_same, batch, plain_loss, split_right, train
+
+pytestmark = pytest.mark.usefixtures("two_gpus")
+
+
+@dataclass
+class Record:
+    score: torch.Tensor
+
+
+class Settings:
+    def __init__(self):
+        self.scale, self.history = 2.0, []
+
+
+class Holding(Net):
+    """From its third call, forward calls `use`, which is an argument and so is not inspected."""
+
+    def __init__(self, size=3):
+        super().__init__()
+        self.records = [{"score": torch.full((8,), index + 1.0).cuda()} for index in range(size)]
+        self.by_name = {str(index): Record(torch.ones(8).cuda()) for index in range(size)}
+        self.settings, self.history, self.first.history, self.calls = Settings(), [0.0] * size, [], 0
+
+    def forward(self, x, use=None):
+        self.calls += 1
+        hidden = super().forward(x) * self.settings.scale
+        extra = use(self, hidden) if use and self.calls >= 3 else None
+        return hidden if extra is None else hidden * extra
+
+
+def test_unread_attributes_are_neither_inspected_again_nor_copied(monkeypatch):
+    graphs, copies = [], []
+    walk, shallow_copy = ModelGraph._walk, rebinding._shallow_copy
+    monkeypatch.setattr(ModelGraph, "_walk", lambda graph: graphs.append(graph) or walk(graph))
+    monkeypatch.setattr(rebinding, "_shallow_copy", lambda *args: copies.append(args) or shallow_copy(*args))
+    model = ddpfix.prepare(Holding(20).cuda())
+    for index in range(4):
+        del graphs[:], copies[:]
+        loss = plain_loss(model, index).detach()
+        for history in (model.history, model.first.history, model.settings.history):
+            history.append({"loss": loss})
+    assert graphs == []
+    assert [original for original, _ in copies] == [model.settings] * 2
+
+
+def _swallowing(net, hidden):
+    try:
+        return net.records[1]["score"]
+    except BaseException:
+        return None
+
+
+def _appending_to_every_list(net, hidden):
+    for value in vars(net.first).values():
+        if isinstance(value, list):
+            value.append(hidden.detach().mean())
+
+
+USES = {
+    "read": lambda net, hidden: net.by_name["1"].score * net.records[2]["score"],
+    "append": lambda net, hidden: net.history.append(hidden.mean().item()),
+    "write inside": lambda net, hidden: net.records[0]["score"].add_(hidden.detach().sum(0)).sum() * 0 + 1,
+    "assign": lambda net, hidden: setattr(net, "history", [hidden.detach().mean()]),
+    "on a helper": lambda net, hidden: net.settings.history.append(hidden.detach().mean()),
+    "through a deep copy": lambda net, hidden: 2 + len(copy.deepcopy(net.settings).history),
+    "through the __dict__": lambda net, hidden: 2 + (type(net.__dict__.get("records")) is list),
+    "in a loop over attributes": _appending_to_every_list,
+    "with errors caught": _swallowing,
+    "many": lambda net, hidden: (
+        len(net.records) + len(net.by_name) + len(net.history) + len(net.first.history) + 1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+def test_late_use_by_code_that_was_not_inspected(name):
+    def loss(model, index):
+        result = model(batch(index), USES[name]).square().mean()
+        return result, model.calls, model.records, model.history, model.first.history, model.settings.history
+
+    split_right(lambda: Holding(100 if name == "append" else 3), loss, steps=4)
+
+
+class Computing(Net):
+    """It initialises itself from the first batch, and later calls compute an attribute's name."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.is_ready, self.table_1 = 0, False, [torch.full((8,), 3.0).cuda()]
+
+    def forward(self, x):
+        self.calls += 1
+        if not self.is_ready:
+            self.is_ready = True
+            self.first.bias.data.copy_(x.std(0))
+            return super().forward(x)
+        return super().forward(x) * getattr(self, f"table_{self.is_ready:d}")[0]
+
+
+def test_use_in_the_trial_after_a_whole_call_does_not_repeat_that_call():
+    split_right(Computing, lambda model, index: (plain_loss(model, index), model.calls))
+
+
+def test_use_under_the_scripts_own_data_parallel():
+    def loss(model, index):
+        return model(batch(index), USES["append"]).square().mean(), getattr(model, "module", model).history
+
+    run = train(Holding, loss, lambda model: nn.DataParallel(ddpfix.prepare(model)), steps=4)
+    assert_same(run, train(Holding, loss, steps=4))
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, net):
+        ctx.net = net
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.net.records[1]["score"], None
+
+
+def test_first_use_in_backward():
+    class Model(Holding):
+        def forward(self, x):
+            return Scaled.apply(self.first(x), self)
+
+    split_right(Model)
+    split_right(Model, skip=("trial-split",))
