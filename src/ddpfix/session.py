@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -22,6 +21,7 @@ from .replicas.replica import is_in_replica
 from .reporting import Layout, Reporter, debug
 from .rules import ENGINE_OF
 from .stack import CallStack
+from .torch_private.dynamo import is_under_compile
 from .torch_private.modules import IS_REPLICA, is_tracing
 from .unsupported import find_unsupported
 from .utils.compiling import uncompiled
@@ -108,7 +108,7 @@ class Session:
             self.close()
 
     def call(self, model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, engine = self._enter(model, name, args, kwargs, torch.compiler.is_compiling())
+        call, engine = self._enter(model, name, args, kwargs, is_under_compile())
         try:
             return call.run_plain() if engine is None else engine.run(call)
         finally:

@@ -16,6 +16,7 @@ from ..grad_sync.process_state import ProcessState
 from ..integrations.transformers import is_in_stock_compute_loss
 from ..reporting import Location, calling_line
 from ..stack import CallStack
+from ..torch_private.dynamo import is_under_compile
 from .single_samples import SingleSamples
 
 _ADDITIONS = frozenset({"add", "radd", "iadd"})
@@ -68,7 +69,7 @@ class LossTrace(ReductionTrace):
             self._from_count.add(id(count))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
+        if is_under_compile():
             return func(*args, **(kwargs or {}))
         result = super().__torch_function__(func, types, args, kwargs)
         name, operands = getattr(func, "__name__", ""), operands_of(args, kwargs or {})

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..comm import launcher
 from ..reporting import Reporter
+from ..torch_private.dynamo import is_under_compile
 from .rules import SMALL_BATCH_NORM
 
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -31,7 +32,7 @@ class SmallBatchWatcher:
         paths = {each: path for path, each in model.named_modules() if isinstance(each, _LAYERS)}
 
         def record(layer: Any, args: tuple[Any, ...]) -> None:
-            if not torch.compiler.is_compiling() and layer.training and args and torch.is_tensor(args[0]):
+            if not is_under_compile() and layer.training and args and torch.is_tensor(args[0]):
                 self._counts[paths[layer]].append(args[0].numel() // max(layer.num_features, 1))
 
         with contextlib.ExitStack() as hooks:

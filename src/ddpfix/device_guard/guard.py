@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..replicas.tensor_copies import TensorCopies
 from ..reporting.locations import is_torch_or_stdlib
 from ..stack import CallStack, Frame
+from ..torch_private.dynamo import is_under_compile
 from ..torch_private.frames import called_module
 from ..torch_private.modules import PACK_SEQUENCE, version_of
 from ..utils.devices import is_capturing
@@ -93,7 +94,7 @@ class DeviceGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():  # a graph break at each operation would undo the compiler's work
+        if is_under_compile():  # a graph break at each operation would undo the compiler's work
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if name == "__get__" and getattr(func.__self__, "__name__", "") in _SAME_ON_EVERY_DEVICE:

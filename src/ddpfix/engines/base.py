@@ -36,7 +36,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     caller: CallStack
-    is_compiled: bool  # torch.compile was tracing when the call began
+    is_compiled: bool  # the call is inside a function that torch.compile runs
     outer: "Call | None"  # the call of the same model, in this thread, that made this one
     devices: Sequence[torch.device] = ()  # the GPUs that it may use, once an engine has chosen them
 

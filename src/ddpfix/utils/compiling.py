@@ -23,6 +23,4 @@ def uncompiled(function: Function) -> Function:
             disabled.append(torch.compiler.disable(function))
         return disabled[0](*args, **kwargs)
 
-    # Dynamo limits the recompilations of each code object, so these wrappers must not share one.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)  # type: ignore[attr-defined]
     return cast(Function, call)

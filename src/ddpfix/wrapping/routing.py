@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..inspection.identity import methods_needing_plain_class
+from ..torch_private.dynamo import is_under_compile, with_compilable_frame
 from ..torch_private.modules import CALL, IS_REPLICA
 from ..utils.compiling import uncompiled
 from ..utils.exiting import is_exiting
@@ -38,8 +39,8 @@ class Router:
         self.routes = {name: _Route(self, name) for name in routed}
 
     def is_traced_past(self) -> bool:
-        """Whether torch.compile is tracing, and may go straight to the user's code."""
-        is_passive = torch.compiler.is_compiling() and self._is_passive
+        """Whether torch.compile is on, and may go straight to the user's code."""
+        is_passive = self._is_passive and is_under_compile()
         return is_passive and not (dist.is_available() and dist.is_initialized())
 
     def sender_for(self, model: nn.Module) -> Send:
@@ -85,8 +86,11 @@ class _Route:
         look_up_uncompiled = uncompiled(look_up)
 
         def target(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if exiting() or (not needs_view and router.is_traced_past()):
+            if exiting():
                 return getattr(plain, name)(*args, **kwargs)
+            if not needs_view and router.is_traced_past():
+                method = getattr(plain, name)
+                return (method if torch.compiler.is_compiling() else _compilable(method))(*args, **kwargs)
             send, args, kwargs = (look_up_uncompiled if torch.compiler.is_compiling() else look_up)(
                 args, kwargs
             )
@@ -117,9 +121,9 @@ def router_of(model: object) -> Router | None:
 
 def call_plain(model: nn.Module, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a method as the user wrote it, past the session."""
-    is_compiled = torch.compiler.is_compiling()
-    find = _uncompiled_plain_method if is_compiled else _plain_method
-    return find(model, name, is_compiled)(*args, **kwargs)
+    if is_under_compile():
+        return _compilable(_uncompiled_plain_method(model, name, True))(*args, **kwargs)
+    return _plain_method(model, name, False)(*args, **kwargs)
 
 
 def is_method(member: Any) -> bool:
@@ -137,6 +141,7 @@ def _plain_method(model: nn.Module, name: str, is_compiled: bool) -> Callable[..
 
 
 _uncompiled_plain_method = uncompiled(_plain_method)
+_compilable = uncompiled(with_compilable_frame)
 
 
 def _as_function(member: Any, plain: type) -> Any:

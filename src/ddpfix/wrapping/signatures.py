@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
+from ..torch_private.dynamo import skip_frames_of
+
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Target = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
@@ -75,4 +77,5 @@ def _factory(code: CodeType) -> Callable[[Target], FunctionType]:
     made: dict[str, Any] = {}
     # Frames are told from the user's by their file and their globals.
     exec(compile(source, "<ddpfix generated>", "exec"), globals(), made)
+    skip_frames_of(made["make"](print).__code__)  # see [Note: Frames under torch.compile]
     return made["make"]

@@ -20,6 +20,7 @@ from ..utils.subclassing import class_member, hidden_subclass, override_of, plai
 from .copying import copying_overrides
 from .handler import Handler, Handlers
 from .methods import computing_methods
+from .own_frames import skip_own_frames
 from .routing import ROUTER, Router, call_plain, is_method, router_of
 from .views import plain_view
 
@@ -40,6 +41,7 @@ def plain_class(model: object) -> type:
 
 def wrap(model: nn.Module, handler: Handler, plain: type | None = None) -> None:
     """Call it again when `handler.is_passive()` changes."""
+    skip_own_frames()
     plain = plain_of(type(model) if plain is None else plain)
     is_scripted = isinstance(model, torch.jit.ScriptModule)  # its methods are not on its class
     names = () if is_scripted else ("forward", *computing_methods(model, plain))

@@ -14,6 +14,7 @@ from torch import nn
 
 from ...batch.trial.deterministic import DeterministicMode
 from ...comm.collectives import is_plain
+from ...torch_private.dynamo import is_under_compile
 from ...torch_private.modules import STATISTICS_LAYER, active_modes, is_transformed
 from ...torch_private.operators import without_function_modes
 from ...utils.random_state import RandomState
@@ -65,14 +66,14 @@ class ForwardRecorder:
         return forwards
 
     def _before(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or self._call is not None:
+        if is_under_compile() or self._call is not None:
             return
         if self._loaders.phase is None and not _is_only_called_under_ddp(module):
             gpus = [torch.device("cuda", torch.cuda.current_device())] if torch.cuda.is_initialized() else []
             self._call = _OutermostCall(module, threading.get_ident(), [], RandomState(gpus))
 
     def _after(self, module: nn.Module, *arguments_and_output: Any) -> None:
-        if torch.compiler.is_compiling() or (call := self._call) is None:
+        if is_under_compile() or (call := self._call) is None:
             return
         *arguments, output = arguments_and_output
         is_outermost = module is call.module and threading.get_ident() == call.thread
