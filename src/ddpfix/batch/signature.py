@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Container, Hashable, Iterator
 from enum import EnumMeta
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 from ..inspection.edges import contents_of
@@ -60,20 +61,21 @@ def _is_held(lock: Any) -> bool:
 def _named_values(located: LocatedModel) -> Iterator[tuple[Any, Any]]:
     """The plain values in the modules, in the objects that they hold, and in the globals that code names."""
     plan, objects = located
+    tables: list[dict[Any, Any]] = []
     for index, (node, held) in enumerate(zip(plan.nodes, objects, strict=True)):
         if node.kind is Kind.MODULE:
-            items = vars(held).items()
+            tables.append(vars(held))
         elif node.kind is Kind.OBJECT:
-            items = attributes_of(held).items()
+            tables.append(attributes_of(held))
         elif node.kind is Kind.DICT and len(held) <= _MAX_ITEMS:
-            items = {name: value for name, value in dict.items(held) if type(value) is bool}.items()
+            tables.append({name: value for name, value in dict.items(held) if type(value) is bool})
         elif index in plan.named_globals:
-            items = {name: held.__globals__.get(name) for name in plan.named_globals[index]}.items()
-        else:
-            continue
-        yield from [
-            item for item in items if type(item[1]) in _NAMED_TYPES or type(type(item[1])) is EnumMeta
-        ]
+            tables.append({name: held.__globals__.get(name) for name in plan.named_globals[index]})
+    # Each module has some twenty attributes, which are too many for a loop in Python.
+    values = list(chain.from_iterable(map(dict.values, tables)))
+    kinds = list(map(type, values))
+    named = {kind for kind in set(kinds) if kind in _NAMED_TYPES or type(kind) is EnumMeta}
+    return compress(zip(chain.from_iterable(tables), values, strict=False), map(named.__contains__, kinds))
 
 
 def _unnamed_values(located: LocatedModel) -> Iterator[Hashable]:

@@ -177,9 +177,9 @@ class UnreachablePart:
 
 
 @contextlib.contextmanager
-def statistics_undone_on_error(model: nn.Module) -> Iterator[None]:
+def statistics_undone_on_error(modules: Sequence[nn.Module]) -> Iterator[None]:
     """The first replica updates the model's own running statistics, and a failed split call runs again."""
-    layers = (each for each in model.modules() if isinstance(each, STATISTICS_LAYER) and each.training)
+    layers = (each for each in modules if isinstance(each, STATISTICS_LAYER) and each.training)
     groups: dict[Hashable, list[Tensor]] = defaultdict(list)  # one kernel copies each, on every call
     for buffer in (buffers_of(layer).get(name) for layer in layers for name in STATISTICS):
         if buffer is not None:

@@ -40,7 +40,7 @@ from ..replicas.withheld import WithheldAttribute
 from ..reporting import Layout, calling_line
 from ..reporting.locations import line_of
 from ..torch_private.frames import is_in_compiled_call
-from ..torch_private.modules import caches_parametrizations, is_lazy
+from ..torch_private.modules import caches_parametrizations, has_lazy_parameter, modules_of
 from ..unsupported import find_unsupported
 from ..utils.compiling import uncompiled
 from ..utils.devices import is_capturing, move_inputs
@@ -149,7 +149,8 @@ class DataParallelEngine(Engine):
             return _SMALL_BATCH
         if caches_parametrizations():  # torch's cache has one entry for the model and all its replicas
             return Idle("parametrize.cached() is on")
-        return Idle("a lazy layer has no weights yet") if any(map(is_lazy, call.model.parameters())) else None
+        is_lazy = has_lazy_parameter(modules_of(call.model))
+        return Idle("a lazy layer has no weights yet") if is_lazy else None
 
     @uncompiled
     def _count_other_method(self, call: Call) -> None:
@@ -263,10 +264,11 @@ class _SplitCall:
         )
         call_draws = CallDraws(devices[0], {**self.located.generators(), **scatter.generators()}, draw_plan)
         draws = [ReplicaDraws(call_draws, index, device) for index, device in enumerate(devices)]
+        modules = modules_of(call.model)
         try:
-            with statistics_undone_on_error(call.model):
+            with statistics_undone_on_error(modules):
                 with distinct_gpu_noise(devices):
-                    chunks = self._run_replicas(plan, devices, draws, recorder)
+                    chunks = self._run_replicas(plan, modules, devices, draws, recorder)
                     self._check_errors(chunks, must_raise=is_last_try and isinstance(plan, Unverified))
                 if recorder is not None:
                     recorder.finish(site for each in draws for site in each.host_sites())
@@ -284,6 +286,7 @@ class _SplitCall:
     def _run_replicas(
         self,
         plan: Verified | Unverified,
+        modules: list[nn.Module],
         devices: Sequence[torch.device],
         draws: Sequence[ReplicaDraws],
         recorder: PathRecorder | None,
@@ -302,7 +305,7 @@ class _SplitCall:
         barrier = ReplicaBarrier(len(devices)) if self._options.sync_batch_norm else None
         try:
             with making_replicas():
-                roots = replicas_of(call.model, devices)
+                roots = replicas_of(modules, devices)
                 keep_unused_gradients_none(roots[0], len(roots))
                 for index, (root, device) in enumerate(zip(roots, devices, strict=True)):
                     role = Attached(index, written, is_observed)

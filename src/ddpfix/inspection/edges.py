@@ -75,7 +75,7 @@ def _module_edges(module: nn.Module, is_registered: bool) -> Edges:
     tables: tuple[str, ...] = FORWARD_HOOK_TABLES
     if is_registered:
         for name, child in children_of(module).items():
-            if kind_of(child):
+            if child is not None and not isinstance(child, torch.jit.ScriptModule):
                 edges["child", name] = child
     else:  # torch does not replicate it, so its tables are containers like any other
         tables += (CHILDREN, *TENSOR_TABLES, *sorted(RNN_CACHES))

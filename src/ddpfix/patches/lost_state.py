@@ -3,7 +3,6 @@
 import re
 from collections import OrderedDict
 from collections.abc import Iterator
-from itertools import chain
 
 from torch import nn
 
@@ -95,17 +94,20 @@ def _finding(module: str, name: str, location: Location | None) -> Finding:
 
 def _tracked_tensors(replica: Replica) -> Iterator[TrackedTensor]:
     seen, role, suspected = set(), replica.role, replica.plan.compared_names
+    is_isolated = isinstance(role, Isolated)
     initial_values = role.initial_values if isinstance(role, Isolated) else {}
     for path, original, _ in replica.modules:
+        if not (tensors := [*parameters_of(original).items(), *buffers_of(original).items()]):
+            continue
         # The first replica's statistics are the model's, as under stock DataParallel.
         shared = STATISTICS if isinstance(original, STATISTICS_LAYER) else ()
         is_repacked = isinstance(original, nn.RNNBase)  # cuDNN moves its weights into one block
-        for name, tensor in chain(parameters_of(original).items(), buffers_of(original).items()):
+        for name, tensor in tensors:
             if (
                 tensor is None
                 or name in shared
                 or (key := id(tensor)) in seen
-                or (isinstance(role, Isolated) and is_lazy(tensor))
+                or (is_isolated and is_lazy(tensor))
             ):
                 continue
             seen.add(key)

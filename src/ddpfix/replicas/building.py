@@ -29,16 +29,19 @@ from ..utils.subclassing import set_class
 Gradients = tuple[torch.Tensor | None, ...]
 
 
-def replicas_of(model: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:
-    """One for each GPU, with a graph to the model's weights. The first shares their memory."""
-    modules = list(model.modules())
-    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
-        return nn.parallel.replicate(model, list(devices))
-    tensors = _tensors_of(modules)
-    weights = [each for each in tensors if each.requires_grad]
+def replicas_of(modules: list[nn.Module], devices: Sequence[torch.device]) -> list[nn.Module]:
+    """One of `modules[0]` for each GPU, with a graph to its weights. The first shares their memory."""
+    if any(issubclass(kind, torch.jit.ScriptModule) for kind in set(map(type, modules))):
+        return nn.parallel.replicate(modules[0], list(devices))
     # Forward may have put a CPU tensor in a buffer's place. It stays there, as on one device.
     on_cpu = [each for table in map(buffers_of, modules) for each in table.values() if _is_on_cpu(each)]
-    others = [each for each in tensors if not each.requires_grad and not _is_on_cpu(each)]
+    weights: list[torch.Tensor] = []
+    others: list[torch.Tensor] = []
+    for tensor in _tensors_of(modules):
+        if tensor.requires_grad:
+            weights.append(tensor)
+        elif tensor.is_cuda:
+            others.append(tensor)
     copies = zip(
         broadcast(weights, devices, detach=False), broadcast(others, devices, detach=True), strict=True
     )

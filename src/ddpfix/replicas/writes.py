@@ -4,7 +4,7 @@ import enum
 from collections import UserList, deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, islice
 from operator import is_, itemgetter
 from types import CellType
 from typing import Any, NamedTuple
@@ -16,7 +16,8 @@ from ..inspection.edges import contents_of
 from ..torch_private.modules import CHILDREN, FORWARD_HOOK_TABLES, RNN_CACHES, TENSOR_TABLES, write_stamps
 from ..utils.trees import attributes_of
 
-_module_tables = itemgetter(CHILDREN, *TENSOR_TABLES, *FORWARD_HOOK_TABLES)
+_MODULE_TABLES = (CHILDREN, *TENSOR_TABLES, *FORWARD_HOOK_TABLES)
+_module_tables = itemgetter(*_MODULE_TABLES)
 
 
 ARGUMENT_PREFIX = "argument "  # starts the path of a write to one of the call's arguments
@@ -110,6 +111,29 @@ class _Holder(NamedTuple):
     is_chunk: bool = False
 
 
+class _Entries(NamedTuple):
+    """What many small dicts hold, in three flat lists. A copy of each dict would cost far more."""
+
+    sizes: list[int]
+    keys: list[Any]
+    values: list[Any]
+
+    @classmethod
+    def of(cls, tables: list[dict[Any, Any]]) -> "_Entries":
+        filled = list(filter(None, tables))
+        keys = list(chain.from_iterable(map(dict.keys, filled)))
+        values = list(chain.from_iterable(map(dict.values, filled)))
+        return cls(list(map(len, tables)), keys, values)
+
+    def have_same_values_as(self, tables: list[dict[Any, Any]]) -> bool:
+        values = chain.from_iterable(map(dict.values, filter(None, tables)))
+        return list(map(len, tables)) == self.sizes and all(map(is_, values, self.values))
+
+    def tables(self) -> Iterator[dict[Any, Any]]:
+        items = zip(self.keys, self.values, strict=True)
+        return (dict(islice(items, size)) for size in self.sizes)
+
+
 class TrackedTensor(NamedTuple):
     """A tensor of the model or of the call, and a replica's copy that forward may write in place."""
 
@@ -128,7 +152,7 @@ class WriteTracker:
     kept: list[Any] = field(default_factory=list)  # the copies, so that their ids stay in use
     _modules: list[tuple[str, nn.Module, nn.Module]] = field(default_factory=list)
     _tables: list[dict[Any, Any]] = field(default_factory=list)
-    _tables_before: list[dict[Any, Any]] = field(default_factory=list)
+    _tables_before: _Entries = field(default_factory=lambda: _Entries.of([]))
     _holders: list[_Holder] = field(default_factory=list)
     _tensors: list[TrackedTensor] = field(default_factory=list)
     _stamps: list[object] = field(default_factory=list)
@@ -139,16 +163,16 @@ class WriteTracker:
     def add_modules(self, modules: list[tuple[str, nn.Module, nn.Module]]) -> None:
         """Modules have many tables and rarely write them, so they are compared all at once."""
         self._modules = modules
-        self._tables = [table for _, _, copy in modules for table in _tables_of(copy)]
-        self._tables_before = list(map(dict.copy, self._tables))
+        self._tables = _tables_of(copy for _, _, copy in modules)
+        self._tables_before = _Entries.of(self._tables)
 
     def _written_tables(self) -> Iterator[_Holder]:
-        now, before = self._tables, self._tables_before
-        values = (chain.from_iterable(map(dict.values, tables)) for tables in (now, before))
-        if list(map(len, now)) == list(map(len, before)) and all(map(is_, *values)):
+        if self._tables_before.have_same_values_as(self._tables):
             return
-        originals = ((path, table) for path, module, _ in self._modules for table in _tables_of(module))
-        for (path, original), copy, snapshot in zip(originals, now, before, strict=True):
+        paths = (path for path, _, _ in self._modules for _ in range(1 + len(_MODULE_TABLES)))
+        originals = _tables_of(module for _, module, _ in self._modules)
+        snapshots = self._tables_before.tables()
+        for path, original, copy, snapshot in zip(paths, originals, self._tables, snapshots, strict=True):
             if id(copy) not in self.originals:  # else it was rebound, and is a holder of its own
                 yield _Holder(path, original, copy, snapshot)
 
@@ -196,8 +220,13 @@ def _keeping_other_updates(value: Any, old: Any, now: Any) -> Any:
     return value + (now - old) if type(value) is type(old) is type(now) is int else value
 
 
-def _tables_of(module: nn.Module) -> tuple[dict[Any, Any], ...]:
-    return vars(module), *_module_tables(vars(module))
+def _tables_of(modules: Iterable[nn.Module]) -> list[dict[Any, Any]]:
+    """Each module's `__dict__`, and then its own tables."""
+    tables: list[dict[Any, Any]] = []
+    for held in map(vars, modules):
+        tables.append(held)
+        tables += _module_tables(held)
+    return tables
 
 
 def _contents(holder: Any, is_final: bool = False) -> Any:

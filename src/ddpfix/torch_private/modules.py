@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,17 +39,27 @@ STATISTICS_LAYER = nn.modules.batchnorm._NormBase
 RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs", "_flat_weights_names", "_all_weights"})
 _is_fx_tracing = getattr(_symbolic_trace, "is_fx_symbolic_tracing", None) or _symbolic_trace.is_fx_tracing
 
-
-def children_of(module: nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
-def parameters_of(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+# These run for each module of each replica, so they are not functions in Python.
+TableOf = Callable[[nn.Module], dict[str, Any]]
+children_of: TableOf = attrgetter(CHILDREN)
+parameters_of: TableOf = attrgetter(PARAMETERS)
+buffers_of: TableOf = attrgetter(BUFFERS)
 
 
-def buffers_of(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """Those of `model.modules()`, breadth first. That method builds each path, and takes far longer."""
+    found, seen = [model], {id(model), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
+def has_lazy_parameter(modules: Sequence[nn.Module]) -> bool:
+    one_of_each_class = {type(each): each for table in map(parameters_of, modules) for each in table.values()}
+    return any(map(is_lazy, one_of_each_class.values()))
 
 
 def broadcast(tensors: list[torch.Tensor], devices: Sequence[torch.device], *, detach: bool) -> list[Any]:

@@ -66,9 +66,10 @@ def is_plain_class(kind: type) -> bool:
 
 def attributes_of(value: object) -> dict[str, Any]:
     """An object's own attributes, including those in slots. No `__getattr__` is run."""
-    attributes: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError):
-        attributes.update(object.__getattribute__(value, "__dict__"))
+    try:
+        attributes = dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        attributes = {}
     for base in type(value).__mro__:
         if vars(base).get("__slots__"):
             for name, slot in vars(base).items():

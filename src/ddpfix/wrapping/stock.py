@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..integrations import INTEGRATIONS
-from ..torch_private.modules import COMPILED_CHILD, children_of, is_compiled_wrapper
+from ..torch_private.modules import COMPILED_CHILD, children_of, is_compiled_wrapper, modules_of
 
 
 def inside_wrappers(model: nn.Module) -> tuple[nn.Module, nn.Module | None]:
@@ -35,7 +35,7 @@ def without_compiled_wrappers(model: nn.Module) -> Iterator[bool]:
     """
     places = [
         (children, name, child)
-        for children in map(children_of, model.modules())
+        for children in map(children_of, modules_of(model))
         for name, child in children.items()
         if child is not None and is_compiled_wrapper(child)
     ]
