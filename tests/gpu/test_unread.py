@@ -1,7 +1,9 @@
 """What a model holds and forward does not name is left out of a call, until forward turns out to need it."""
 
 import copy
+from collections import deque
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,10 +44,16 @@ class Holding(Net):
         return hidden if extra is None else hidden * extra
 
 
-def test_unread_attributes_are_neither_inspected_again_nor_copied(monkeypatch):
-    graphs, copies = [], []
-    walk, shallow_copy = ModelGraph._walk, rebinding._shallow_copy
-    monkeypatch.setattr(ModelGraph, "_walk", lambda graph: graphs.append(graph) or walk(graph))
+@pytest.fixture
+def graphs(monkeypatch):
+    """Each inspection of a model adds to it."""
+    made, walk = [], ModelGraph._walk
+    monkeypatch.setattr(ModelGraph, "_walk", lambda graph: made.append(graph) or walk(graph))
+    return made
+
+
+def test_unread_attributes_are_neither_inspected_again_nor_copied(graphs, monkeypatch):
+    copies, shallow_copy = [], rebinding._shallow_copy
     monkeypatch.setattr(rebinding, "_shallow_copy", lambda *args: copies.append(args) or shallow_copy(*args))
     model = ddpfix.prepare(Holding(20).cuda())
     for index in range(4):
@@ -93,6 +101,69 @@ def test_late_use_by_code_that_was_not_inspected(name):
         return result, model.calls, model.records, model.history, model.first.history, model.settings.history
 
     split_right(lambda: Holding(100 if name == "append" else 3), loss, steps=4)
+
+
+class Logging(Net):
+    def __init__(self):
+        super().__init__()
+        self.history = self.first.history = [{"loss": 0.0}]
+        self.settings = SimpleNamespace(losses=deque(maxlen=2))
+
+    def forward(self, x, use=None):
+        hidden = super().forward(x)
+        self.history.append({"loss": hidden.mean().item()})
+        self.first.history.append({"loss": hidden.sum().item()})
+        self.settings.losses.append(hidden.detach().mean())
+        return hidden * len(use(self)) if use else hidden
+
+
+def test_history_that_forward_appends_to_is_not_inspected_again(graphs):
+    def loss(model, index):
+        graphs.clear()
+        return (
+            plain_loss(model, index),
+            model.history,
+            list(model.settings.losses),
+            index == 2 and len(graphs),
+        )
+
+    assert "lost-state" in split_right(Logging, loss).findings
+
+
+def test_history_that_forward_appends_to_is_read_late():
+    def loss(model, index):
+        return model(batch(index), (lambda net: net.history) if index > 1 else None).mean(), model.history
+
+    split_right(Logging, loss, steps=4)
+
+
+def test_history_that_forward_returns_is_the_models():
+    class Model(Logging):
+        def forward(self, x, use):
+            return super().forward(x), use(self)
+
+    def loss(model, index):
+        hidden, history = model(batch(index), lambda net: net.history)
+        return hidden.mean(), history is model.history
+
+    split_right(Model, loss)
+
+
+def test_history_that_forward_appends_to_and_reads_by_another_name():
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.history, self.counted = [], []
+
+        def forward(self, x):
+            self.history.append(x.mean().item())
+            return super().forward(x) * (1 + len(self.counted))
+
+    def loss(model, index):
+        model.counted = model.history if index else model.counted
+        return plain_loss(model, index), model.history
+
+    split_right(Model, loss)
 
 
 class Computing(Net):

@@ -52,9 +52,7 @@ class Rebinding:
                 copies[index] = self._made[index] = self._function(index)
         for index in later:
             self._fill(index, copies[index])
-        for index, withheld in replica.plan.withheld.items():
-            holder = self._made[index] if index in self._made else replica.copies[id(self._objects[index])]
-            replica.withheld.withhold(holder, withheld)
+        self._withhold()
         for index, copy in self._made.items():
             original, kind = self._objects[index], self._nodes[index].kind
             if copy is not original and kind is not Kind.CLASS:
@@ -65,6 +63,22 @@ class Rebinding:
         for space, copy in self._namespaces.values():
             if names := replica.plan.assigned_globals.get(id(space)):
                 replica.tracker.add_holder("global", Namespace(space, names), Namespace(copy, names))
+
+    def _withhold(self) -> None:
+        """See [Note: Withheld attributes]."""
+        replica, plan = self._replica, self._replica.plan
+        appended: dict[int, list[Any]] = {}  # by the id of the model's list, which two modules may share
+        for index, names in plan.withheld.items():
+            holder = self._made[index] if index in self._made else replica.copies[id(self._objects[index])]
+            for name, value in [item for item in vars(holder).items() if item[0] in names]:
+                # Of the withheld attributes, the code names only those that it appends to.
+                is_log = name in plan.read_names and type(value) in (list, deque)
+                if is_log and id(value) not in appended and id(value) not in map(id, self._objects):
+                    label = f"{plan.labels[index]}.{name}".lstrip(".")
+                    replica.tracker.add_holder(label, value, appended.setdefault(id(value), []))
+                stand_in = replica.withheld.withhold(holder, name, appended.get(id(value)))
+                replica.tracker.originals[id(stand_in)] = value
+                replica.tracker.kept.append(stand_in)
 
     def _copy_of(self, index: int) -> Any:
         original, node = self._objects[index], self._nodes[index]

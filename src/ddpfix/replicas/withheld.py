@@ -10,12 +10,15 @@ replica's `__dict__` the attribute has a key that notices a lookup, and a value 
 that loops over the attributes. Either raises `WithheldAttribute` before the original can be read or written.
 The call has then changed nothing, and it runs again with a plan that includes the attribute.
 
+A list that the code only appends to is withheld too. The replica's value takes the new items and notices any
+other use, and the items are gathered as any write is.
+
 Backward cannot run again, so there the first use gets the attribute, with its tensors on the replica's GPU.
 """
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -35,13 +38,17 @@ class WithheldAttributes:
         self._device, self._on_use = device, on_use
         self._is_in_forward = self._was_used = False
 
-    def withhold(self, holder: Any, names: Iterable[str]) -> None:
-        """`holder` is the replica's copy of a module or of a helper object."""
+    def withhold(self, holder: Any, name: str, appended: list[Any] | None) -> object:
+        """Returns what the replica's module or helper now has instead. Forward may add to `appended`."""
         held = vars(holder)
-        for name in held.keys() & names:
+        if appended is None:
             key = _WatchedName(name)
-            key.use = partial(self._use, weakref.ref(holder), weakref.ref(key), name, held.pop(name))
-            held[key] = _WatchedValue(key.use)
+            key.use = partial(self._use, _reference(holder), weakref.ref(key), name, held.pop(name))
+            value = held[key] = _WatchedValue(key.use, None)
+        else:
+            use = partial(self._use, _reference(holder), lambda: name, name, held[name])
+            value = held[name] = _WatchedValue(use, appended)
+        return value
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -63,6 +70,11 @@ class WithheldAttributes:
         if type(held.get(key())) is _WatchedValue:
             held[key()] = map_tensors(lambda each: each.to(self._device) if each.is_cuda else each, original)
         return held.get(key(), original)
+
+
+def _reference(holder: Any) -> Callable[[], Any]:
+    """Weak where the class allows it, as a module's does: a cycle would keep the replica's weights."""
+    return weakref.ref(holder) if type(holder).__weakrefoffset__ else lambda: holder
 
 
 class _WatchedName(str):
@@ -88,15 +100,18 @@ def _passing_on(name: str) -> Callable[..., Any]:
 class _WatchedValue:
     """Python looks for an operator on the class, so each that a container may have is listed."""
 
-    def __init__(self, use: Callable[[], Any]) -> None:
+    def __init__(self, use: Callable[[], Any], appended: list[Any] | None) -> None:
         object.__setattr__(self, "use", use)
+        object.__setattr__(self, "appended", appended)
 
     def __getattribute__(self, name: str) -> Any:
+        if name == "append" and (appended := object.__getattribute__(self, "appended")) is not None:
+            return appended.append
         return getattr(object.__getattribute__(self, "use")(), name)
 
     def __bool__(self) -> bool:
         return bool(object.__getattribute__(self, "use")())
 
 
-for _name in "contains delitem eq getitem iter len repr reversed setattr setitem".split():
+for _name in "add contains delitem eq getitem iter len repr reversed setattr setitem".split():
     setattr(_WatchedValue, f"__{_name}__", _passing_on(f"__{_name}__"))
