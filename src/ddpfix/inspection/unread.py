@@ -47,8 +47,8 @@ def _only_appended_to(codes: list[CodeType]) -> set[str]:
     others: set[str | None] = set()
     for code in map(decoded, codes):
         others.update(statement.stored_attribute for statement in code.statements)
-        for chain, _, _ in code.loads:
-            is_append = len(chain) > 2 and chain[-1] == "append"
+        for chain, _, is_called in code.loads:
+            is_append = is_called and len(chain) > 2 and chain[-1] == "append"
             appended.update(chain[-2:-1] if is_append else ())
             others.update(chain[1:-2] if is_append else chain[1:])
     return appended - others
