@@ -6,9 +6,9 @@ A model may hold far more than forward uses. Checking and copying all of it woul
 the containers and helper objects whose names forward's code does not mention are left out of the `CopyPlan`.
 
 Forward may still reach one, through a computed name or through code that was not inspected. So in the
-replica's `__dict__` the attribute has a key that notices a lookup, and a value that notices any use, for code
-that loops over the attributes. Either raises `WithheldAttribute` before the original can be read or written.
-The call has then changed nothing, and it runs again with a plan that includes the attribute.
+replica's `__dict__` the attribute has a key that notices a lookup, and a value that raises at any use. Either
+makes forward end in `WithheldAttribute`, and the original is neither read nor written. The call has then
+changed nothing, and it runs again with a plan that includes the attribute.
 
 A list that the code only appends to is withheld too. The replica's value takes the new items and notices any
 other use, and the items are gathered as any write is.
@@ -85,7 +85,9 @@ class _WatchedName(str):
 
     def __eq__(self, other: object) -> bool:
         if (is_equal := str.__eq__(self, other)) is True:
-            self.use()
+            # From Python 3.11 the interpreter also looks names up where it expects no error.
+            with contextlib.suppress(WithheldAttribute):
+                self.use()
         return is_equal
 
     def __reduce_ex__(self, protocol: Any) -> Any:
