@@ -33,7 +33,7 @@ def differences(seeds, folder, limit):
 
 
 def test_random_programs(tmp_path):
-    assert differences([*range(15), 672], tmp_path, limit=280) == []
+    assert differences([*range(15), 672, 1274], tmp_path, limit=280) == []
 
 
 @pytest.mark.long

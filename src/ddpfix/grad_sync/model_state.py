@@ -148,7 +148,7 @@ class ModelState:
 
     def has_gradients_to_exchange(self) -> bool:
         """Whether passes under `no_sync` have left gradients, and `no_sync` has ended since."""
-        return self._progress.has_gradients and self.handshake.model_id is not None and self.config.may_sync()
+        return self._progress.has_gradients and self.config.may_sync()
 
     # One step, in order
 
