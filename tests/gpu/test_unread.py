@@ -1,6 +1,7 @@
 """What a model holds and forward does not name is left out of a call, until forward turns out to need it."""
 
 import copy
+import threading
 from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from ddpfix.replicas import rebinding
 from .parity import Net, assert_same, batch, plain_loss, split_right, train
 
 pytestmark = pytest.mark.usefixtures("two_gpus")
+MANY = 40  # smaller containers are never withheld
 
 
 @dataclass
@@ -25,17 +27,22 @@ class Record:
 
 class Settings:
     def __init__(self):
-        self.scale, self.history = 2.0, []
+        self.scale, self.history = 2.0, [0.0] * MANY
 
 
 class Holding(Net):
     """From its third call, forward calls `use`, which is an argument and so is not inspected."""
 
-    def __init__(self, size=3):
+    def __init__(self, size=MANY):
         super().__init__()
         self.records = [{"score": torch.full((8,), index + 1.0).cuda()} for index in range(size)]
         self.by_name = {str(index): Record(torch.ones(8).cuda()) for index in range(size)}
-        self.settings, self.history, self.first.history, self.calls = Settings(), [0.0] * size, [], 0
+        self.settings, self.history, self.first.history, self.calls = (
+            Settings(),
+            [0.0] * size,
+            [0.0] * size,
+            0,
+        )
 
     def forward(self, x, use=None):
         self.calls += 1
@@ -55,7 +62,7 @@ def graphs(monkeypatch):
 def test_unread_attributes_are_neither_inspected_again_nor_copied(graphs, monkeypatch):
     copies, shallow_copy = [], rebinding._shallow_copy
     monkeypatch.setattr(rebinding, "_shallow_copy", lambda *args: copies.append(args) or shallow_copy(*args))
-    model = ddpfix.prepare(Holding(20).cuda())
+    model = ddpfix.prepare(Holding().cuda())
     for index in range(4):
         del graphs[:], copies[:]
         loss = plain_loss(model, index).detach()
@@ -100,14 +107,14 @@ def test_late_use_by_code_that_was_not_inspected(name):
         result = model(batch(index), USES[name]).square().mean()
         return result, model.calls, model.records, model.history, model.first.history, model.settings.history
 
-    split_right(lambda: Holding(100 if name == "append" else 3), loss, steps=4)
+    split_right(lambda: Holding(100 if name == "append" else MANY), loss, steps=4)
 
 
 class Logging(Net):
     def __init__(self):
         super().__init__()
-        self.history = self.first.history = [{"loss": 0.0}]
-        self.settings = SimpleNamespace(losses=deque(maxlen=2))
+        self.history = self.first.history = [{"loss": 0.0} for _ in range(MANY)]
+        self.settings = SimpleNamespace(losses=deque([0.0] * MANY, maxlen=MANY))
 
     def forward(self, x, use=None):
         hidden = super().forward(x)
@@ -153,7 +160,7 @@ def test_history_that_forward_appends_to_and_reads_by_another_name():
     class Model(Net):
         def __init__(self):
             super().__init__()
-            self.history, self.counted = [], []
+            self.history, self.counted = [0.0] * MANY, []
 
         def forward(self, x):
             self.history.append(x.mean().item())
@@ -171,7 +178,7 @@ class Computing(Net):
 
     def __init__(self):
         super().__init__()
-        self.calls, self.is_ready, self.table_1 = 0, False, [torch.full((8,), 3.0).cuda()]
+        self.calls, self.is_ready, self.table_1 = 0, False, [torch.full((8,), 3.0).cuda()] * MANY
 
     def forward(self, x):
         self.calls += 1
@@ -211,4 +218,65 @@ def test_first_use_in_backward():
             return Scaled.apply(self.first(x), self)
 
     split_right(Model)
+    split_right(Model, skip=("trial-split",))
+
+
+def test_attributes_that_forward_finds_through_dir():
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.extra_scales = [2.0] * MANY
+
+        def forward(self, x):
+            names = [name for name in dir(self) if name.startswith("extra_")]
+            return super().forward(x) * sum(type(getattr(self, name)) is list for name in names)
+
+    split_right(Model)
+
+
+def test_a_lock_that_forward_takes_by_hand_is_released():
+    lock = threading.Lock()
+
+    class Model(Holding):
+        def forward(self, x):
+            assert lock.acquire(timeout=2)
+            scale = len(getattr(self, "RECORDS".lower()))
+            lock.release()
+            return self.first(x) * scale
+
+    split_right(Model)
+
+
+def test_a_copy_of_a_helper_leaves_forward_with_its_data():
+    class Model(Holding):
+        def forward(self, x):
+            return self.first(x), copy.copy(self.settings)
+
+    def loss(model, index):
+        hidden, settings = model(batch(index))
+        return hidden.mean(), type(settings.history) is list
+
+    assert_same(train(Model, loss, ddpfix.prepare), train(Model, loss))
+
+
+class Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, net):
+        ctx.net = net
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.net.blocks[0].weight.detach(), None
+
+
+def test_a_list_of_modules_that_only_backward_uses():
+    class Model(Net):
+        def __init__(self):
+            super().__init__()
+            self.blocks = [self.first] * MANY
+
+        def forward(self, x):
+            return Recomputed.apply(self.first(x), self)
+
     split_right(Model, skip=("trial-split",))

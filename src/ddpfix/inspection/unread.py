@@ -12,7 +12,10 @@ from .kinds import Kind, is_library_class, is_users
 from .reach import layers_of
 
 _HOLDING_MANY = (Kind.DICT, Kind.LIST, Kind.SET, Kind.TUPLE, Kind.OBJECT)
-_LISTING_ATTRIBUTES = frozenset({"__dict__", "vars"})
+_DATA = frozenset({*_HOLDING_MANY, Kind.TENSOR, Kind.ARRAY, Kind.DEVICE, Kind.CLASS})
+_MIN_ITEMS = 32  # fewer cost too little to risk a second run of forward
+# Code with these lists the attributes, or holds a lock that it would not release if forward ended early.
+_PREVENTING = frozenset({"__dict__", "vars", "dir", "getmembers", "acquire"})
 
 
 def unread_attributes(graph: ModelGraph) -> dict[int, frozenset[str]]:
@@ -23,7 +26,7 @@ def unread_attributes(graph: ModelGraph) -> dict[int, frozenset[str]]:
     codes = [reached.function.__code__ for reached in graph.code if is_users(reached.function)]
     named = set().union(*map(names_in, codes)) - _only_appended_to(codes)
     named.update(graph.dynamic_names, MODULE_TABLES, *map(strings_in, codes))
-    if not named.isdisjoint(_LISTING_ATTRIBUTES):
+    if not named.isdisjoint(_PREVENTING):
         return {}
     found, library_names = {}, cache(_library_names)
     for node, holder in zip(graph.nodes, graph.objects, strict=True):
@@ -35,10 +38,26 @@ def unread_attributes(graph: ModelGraph) -> dict[int, frozenset[str]]:
                 and graph.nodes[child].kind in _HOLDING_MANY
                 and name not in named
                 and name in vars(holder)
+                and _is_large_data(graph, child)
             )
             if names and (names := names - library_names(class_of(holder))):
                 found[id(holder)] = names
     return found
+
+
+def _is_large_data(graph: ModelGraph, start: int) -> bool:
+    """Whether it holds many items, and no module or function that a replica would need its own copy of."""
+    pending, seen, items = [start], {start}, 0
+    while pending:
+        index = pending.pop()
+        node, value = graph.nodes[index], graph.objects[index]
+        if node.kind not in _DATA or node.is_registered or (node.kind is Kind.OBJECT and callable(value)):
+            return False
+        if node.kind in _HOLDING_MANY:
+            items += len(node.edges) if node.kind is Kind.OBJECT else len(value)
+            pending += [child for child in node.edges.values() if child not in seen]
+            seen.update(node.edges.values())
+    return items >= _MIN_ITEMS
 
 
 def _only_appended_to(codes: list[CodeType]) -> set[str]:

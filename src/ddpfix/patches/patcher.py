@@ -97,6 +97,8 @@ class Patcher:
                 patch.on_replica(replica)
             Rebinding(replica, self._classes).run()
             replica.start_tracking_writes()
+        if isinstance(role, Isolated):
+            withheld.watch_until_freed()
         return replica
 
     def on_write(self, model: nn.Module, path: str) -> None:

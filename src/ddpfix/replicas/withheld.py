@@ -3,17 +3,18 @@
 [Note: Withheld attributes]
 
 A model may hold far more than forward uses. Checking and copying all of it would cost time on every call, so
-the containers and helper objects whose names forward's code does not mention are left out of the `CopyPlan`.
+large containers of data whose names forward's code does not mention are left out of the `CopyPlan`.
 
 Forward may still reach one, through a computed name or through code that was not inspected. So in the
 replica's `__dict__` the attribute has a key that notices a lookup, and a value that raises at any use. Either
-makes forward end in `WithheldAttribute`, and the original is neither read nor written. The call has then
-changed nothing, and it runs again with a plan that includes the attribute.
+makes forward end in `WithheldAttribute`, and the original is neither read nor written. The replicas' writes
+are dropped, as after any error, and the call runs again with a plan that includes the attribute.
 
 A list that the code only appends to is withheld too. The replica's value takes the new items and notices any
 other use, and the items are gathered as any write is.
 
-Backward cannot run again, so there the first use gets the attribute, with its tensors on the replica's GPU.
+A trial can start again at any point. A real backward pass cannot, so there the first use gets the attribute,
+with its tensors on the replica's GPU.
 """
 
 import contextlib
@@ -36,6 +37,7 @@ class WithheldAttributes:
 
     def __init__(self, device: torch.device, on_use: Callable[[str], None]) -> None:
         self._device, self._on_use = device, on_use
+        self._is_in_trial = False
         self._is_in_forward = self._was_used = False
 
     def withhold(self, holder: Any, name: str, appended: list[Any] | None) -> object:
@@ -50,6 +52,10 @@ class WithheldAttributes:
             value = held[name] = _WatchedValue(use, appended)
         return value
 
+    def watch_until_freed(self) -> None:
+        """For a trial's replica, whose backward pass and results must not reach the model's data either."""
+        self._is_in_trial = True
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """For forward. It raises even if forward has caught the first error, or has raised another."""
@@ -63,7 +69,7 @@ class WithheldAttributes:
 
     def _use(self, holder: Callable[[], Any], key: Callable[[], Any], name: str, original: Any) -> Any:
         self._on_use(name)
-        if self._is_in_forward:
+        if self._is_in_forward or self._is_in_trial:
             self._was_used = True
             raise WithheldAttribute(name)
         held = getattr(holder(), "__dict__", {})
