@@ -43,21 +43,18 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
+	$(BIN)/pip install --quiet matplotlib
+	$(BIN)/python benchmarks/step_table.py --chart docs/step-times.svg
+	$(BIN)/python benchmarks/host_messages.py
+	$(BIN)/python benchmarks/script_step.py
+	$(BIN)/python benchmarks/drift_check.py --rounds 480
+	$(BIN)/python benchmarks/gpu_memory.py
+	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/prepare_time.py
 	$(BIN)/python benchmarks/verify_time.py
 	$(BIN)/python benchmarks/verify_script_time.py
 	$(BIN)/python benchmarks/verify_script_time.py --bert-base --rounds 1
-	$(BIN)/python benchmarks/checkpoint_memory.py
 	$(BIN)/python benchmarks/step_size.py
-	$(BIN)/python benchmarks/script_step.py
-	$(BIN)/python benchmarks/drift_check.py --rounds 480
-	$(BIN)/python benchmarks/gpu_memory.py
-	for step in ddp_step parallel_step; do \
-		$(BIN)/python benchmarks/$$step.py && \
-		$(BIN)/python benchmarks/$$step.py --scale 10 --rounds 15 && \
-		$(BIN)/python benchmarks/$$step.py --memory && \
-		$(BIN)/python benchmarks/$$step.py --memory --scale 10 --steps 0 || exit 1; \
-	done
 
 sweep: $(VENV)/.dev
 	$(BIN)/python -m sweeps.transformers_models

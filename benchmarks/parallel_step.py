@@ -123,15 +123,16 @@ def training_step(build, wrap, device, scale, length=None):
 
 
 def time_row(name, scale, rounds):
+    """The milliseconds of the baseline's step, and the ratios to it of ddpfix and of a second baseline."""
     device, ours, theirs = ROWS[name]
     with machine(device):
-        steps = {"ours": training_step(*ours, device, scale), "theirs": training_step(*theirs, device, scale)}
+        variants = {"ddpfix": ours, "stock again": theirs, "stock": theirs}
+        steps = {label: training_step(*each, device, scale) for label, each in variants.items()}
         times = alternate(steps, rounds, 3, step_seconds)
-    return [
-        name,
-        1000 * statistics.median(times["ours"]),
-        f"{median_ratio(times['ours'], times['theirs']):.3f}",
-    ]
+    baseline = times.pop("stock")
+    return 1000 * statistics.median(baseline), {
+        label: median_ratio(times[label], baseline) for label in times
+    }
 
 
 def measure_memory(build, wrap, scale, steps, length):
@@ -162,8 +163,10 @@ def main():
     if arguments.memory:
         print_memory(arguments.scale, arguments.steps)
     else:
-        rows = [time_row(name, arguments.scale, arguments.rounds) for name in ROWS]
-        print(table(["step", "ms", f"median ratio of {'wall' if HAS_GPUS else 'process'} time"], rows))
+        timed = {name: time_row(name, arguments.scale, arguments.rounds) for name in ROWS}
+        rows = [[name, ms, *map("{:.3f}".format, ratios.values())] for name, (ms, ratios) in timed.items()]
+        print(f"Median ratios of {'wall' if HAS_GPUS else 'process'} time")
+        print(table(["step", "baseline, ms", "ddpfix", "baseline again"], rows))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from steps import HAS_GPUS
 
 PEERS = ("bucket views", "stock again")
 # For each size, the rounds under DDP, which have six steps each, and the rounds in one process.
-ROUNDS = {1: (32, 120), 10: (8, 24)}
+ROUNDS = {1: (32, 90), 10: (8, 12)}
 
 
 def rows_at(scale):
