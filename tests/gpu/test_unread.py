@@ -249,14 +249,20 @@ def test_a_lock_that_forward_takes_by_hand_is_released():
 
 def test_a_copy_of_a_helper_leaves_forward_with_its_data():
     class Model(Holding):
+        def __init__(self):
+            super().__init__()
+            self.settings.history = (0.0,) * MANY
+
         def forward(self, x):
-            return self.first(x), copy.copy(self.settings)
+            state = copy.copy(self.settings)
+            state.hidden = self.first(x)
+            return state
 
     def loss(model, index):
-        hidden, settings = model(batch(index))
-        return hidden.mean(), type(settings.history) is list
+        state = model(batch(index))
+        return state.hidden.mean(), type(state.history) is tuple
 
-    assert_same(train(Model, loss, ddpfix.prepare), train(Model, loss))
+    split_right(Model, loss)
 
 
 class Recomputed(torch.autograd.Function):
