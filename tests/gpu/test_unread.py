@@ -286,3 +286,20 @@ def test_a_list_of_modules_that_only_backward_uses():
             return Recomputed.apply(self.first(x), self)
 
     split_right(Model, skip=("trial-split",))
+
+
+class Logged(Scaled):
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.net.history.append(len(gradient))
+        return gradient, None
+
+
+def test_a_trials_backward_writes_nothing_to_the_model():
+    class Model(Holding):
+        def forward(self, x):
+            return Logged.apply(self.first(x), self)
+
+    model = ddpfix.prepare(Model().cuda())
+    model(batch(0))
+    assert model.history == [0.0] * MANY
