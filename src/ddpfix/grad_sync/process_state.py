@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..comm import launcher
 from ..torch_private import reducer as private
+from ..utils.autograd import nodes_behind
 from ..utils.compiling import uncompiled
 from ..utils.devices import is_capturing
 from ..utils.trees import tensors_in
@@ -199,6 +200,17 @@ class ProcessState:
 
         if models:
             run_in_backward(reach_models)
+
+    def on_no_gradient(self, node: Node) -> None:
+        """Backward sends no gradient past `node` on this rank. The models behind it still have to take part.
+
+        Whether autograd then calls their parameters' hooks depends on the version of torch.
+        """
+        if private.is_full_backward():
+            leaves = (id(each.variable) for each in nodes_behind([node]) if hasattr(each, "variable"))
+            with HOOK_LOCK:
+                for model in dict.fromkeys(filter(None, map(self.owners.get, leaves))):
+                    self._on_gradient(model, is_logged=False)
 
     def sync_new_weights(self, model: ModelState, *, may_wait: bool = True) -> None:
         """Before weights are used for training: make those that are new equal on all ranks.

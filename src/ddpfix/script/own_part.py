@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from ..grad_sync.process_state import PROCESS
 from ..torch_private.reducer import is_full_backward
 from .peers import Peers, is_alone
 from .transfer import Transfer
@@ -118,4 +119,6 @@ class _SharedResult(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, None, None]:
-        return ctx.own_backward(gradient), None, None
+        if (own := ctx.own_backward(gradient)) is None:
+            PROCESS.on_no_gradient(ctx)
+        return own, None, None
