@@ -40,5 +40,5 @@ def test_ranks_compile_no_function_of_ddpfixs():
 
     for calls, files in run_ranks(run, group=True):
         assert calls == 1
-        assert files
+        assert files or torch.__version__ < (2, 5)  # 2.4 compiles nothing under a function mode
         assert [file for file in files if Path(file).is_relative_to(Path(ddpfix.__file__).parent)] == []
