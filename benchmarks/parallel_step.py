@@ -12,6 +12,7 @@ import logging
 import multiprocessing
 import os
 import statistics
+import warnings
 
 import torch
 from ddp_step import Bert
@@ -106,6 +107,7 @@ ROWS = {
 
 def machine(device):
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "Was asked to gather")  # stock DataParallel, of a loss
     logging.getLogger("ddpfix").setLevel(logging.ERROR)
     return contextlib.nullcontext() if HAS_GPUS or device == "cpu" else ddpfix.simulate(gpus=2)
 

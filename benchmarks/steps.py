@@ -2,10 +2,11 @@
 
 import argparse
 import os
-import resource
+import re
 import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -62,7 +63,8 @@ def early_and_late_peak(step, steps):
 def _peak_mebibytes():
     if HAS_GPUS:
         return torch.cuda.max_memory_allocated() / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+    # Not `ru_maxrss`, which a new process inherits from its parent.
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 2**10
 
 
 def on_ranks(job):
