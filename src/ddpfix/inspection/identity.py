@@ -68,6 +68,7 @@ def _is_examined(before: Step, after: list[Step], is_compiled: bool) -> bool:
     return operator == "IS_OP" or (is_compiled and operator == "CONTAINS_OP")
 
 
+@lru_cache(256)  # each method is read twice, for plain and for compiled code
 def _steps(code: CodeType) -> list[Step]:
     """The instructions and their arguments, spelled alike for each version of Python and kind of variable."""
     steps: list[Step] = [("START", None)]
