@@ -17,6 +17,7 @@ from torch import nn
 
 sys.main_module, sys.kept = sys.modules["__main__"], dict(sys.modules)
 device, wrapper = sys.argv[1:]
+torch.manual_seed(0)  # else `average` differs between ranks, which is a fault of its own
 if device == "cuda" and torch.cuda.device_count() < 2:
     simulation = ddpfix.simulate(gpus=2)
     simulation.__enter__()
