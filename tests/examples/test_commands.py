@@ -67,7 +67,7 @@ def test_runs_with_the_published_bert(name):
 @pytest.mark.parametrize("options", [[], ["--pretrained", "distilbert/distilbert-base-uncased"]])
 def test_trainer_ends_at_the_one_gpu_weights(options):
     output = output_of("trainer_classifier", *options, env=ONLINE if options else None)
-    assert "DataParallel on 2 GPUs" in output
+    assert "on 2 GPUs (DataParallel)" in output
     assert difference(output, "trained weights") < 1e-6
     assert float(re.search(r"moved them by up to (\S+)\)", output)[1]) > 1e-4
 

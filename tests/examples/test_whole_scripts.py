@@ -14,6 +14,8 @@ from .scripts import EXAMPLES, load
 
 FOLDER = EXAMPLES / "whole_scripts"
 EXACT = ("classifier", "contrastive", "masked_lm")
+# The contrastive loss reads the model's `log_scale` after forward has returned.
+PATCHED = {"contrastive": ["used-outside-forward"]}
 TOLERANCE = {"rtol": 1e-3, "atol": 2e-4}
 
 
@@ -113,6 +115,6 @@ def test_under_torchrun(name, alone, tmp_path):
         env={"CUDA_VISIBLE_DEVICES": ""},
     )
     assert status == 0, output
-    assert "ddpfix:" not in output
+    assert re.findall(r"ddpfix: (\S+)", output) == PATCHED.get(name, [])
     printed = "\n".join(re.findall(r"^(?:epoch|step) .*", output, re.MULTILINE))
     torch.testing.assert_close(numbers_in(printed), numbers_in(alone[name].printed), **TOLERANCE)
