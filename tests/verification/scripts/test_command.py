@@ -186,6 +186,15 @@ def test_stock_ddp_is_blamed_only_for_the_uneven_counts_of_random_masks(verify, 
 
 
 @long
+def test_ranks_that_mask_the_same_batch_differently_still_saw_the_same_samples(verify):
+    text = """
+for x in DataLoader(data, 8):
+    step(model((x * (torch.rand(x.shape) < 0.7)).cuda()).square().mean())
+"""
+    assert verify("--ddp", script(STOCK_DDP + text))["cause"] == "same-samples"
+
+
+@long
 def test_a_rank_that_leaves_its_loop_is_named_as_the_cause(verify):
     text = """
 for x in list(loader())[: 2 if rank else None]:

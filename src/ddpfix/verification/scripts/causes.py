@@ -59,7 +59,7 @@ def of_failure(run: ScriptRun) -> Conclusion:
     )
 
 
-def of_same_samples(run: ScriptRun) -> Conclusion | None:
+def of_same_samples(run: ScriptRun, reference: ScriptRun) -> Conclusion | None:
     ranks = run.ranks
     if len(ranks) < 2:
         return None
@@ -69,7 +69,7 @@ def of_same_samples(run: ScriptRun) -> Conclusion | None:
     firsts = [next((batch for batch in each.batches if batch.iteration in trained), None) for each in ranks]
     if has_inputs and all(each == inputs[0] for each in inputs):
         detail = "every rank saw the same samples at every step"
-    elif not _splits_batches(firsts, inputs) and all(
+    elif not _splits_batches(firsts, run, reference) and all(
         each
         and each.iteration
         and (each.length or 0) >= _MIN_BATCHES
@@ -84,9 +84,15 @@ def of_same_samples(run: ScriptRun) -> Conclusion | None:
     )
 
 
-def _splits_batches(firsts: Sequence[BatchRead | None], inputs: Sequence[object]) -> bool:
-    """Whether the ranks read one batch and give the model different parts of it."""
-    return all(each == firsts[0] for each in firsts) and any(each != inputs[0] for each in inputs)
+def _splits_batches(firsts: Sequence[BatchRead | None], run: ScriptRun, reference: ScriptRun) -> bool:
+    """Whether the ranks read one batch, and each gives the model only a part of it.
+
+    That their inputs differ does not show this, since each may have added its own noise to the whole batch.
+    """
+    whole = reference.ranks[0].steps[0].forwards.inputs
+    return all(each == firsts[0] for each in firsts) and all(
+        step.forwards.inputs != whole for each in run.ranks for step in each.steps[:1]
+    )
 
 
 def of_ranks_that_differ(run: ScriptRun, difference: Difference) -> Conclusion:

@@ -177,7 +177,7 @@ class _Judge:
             self._without_reference()
             or (several.failure and causes.of_failure(several))
             or self._not_one_against_several()
-            or causes.of_same_samples(several)
+            or causes.of_same_samples(several, self._reference)
             or (self._difference() if self._steps else None)
             or self._other_length()
             or causes.of_shared_file(several)
