@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -60,14 +60,22 @@ def train_column(column: Column, recipe: Recipe) -> list[Trained | Failure]:
         return in_processes(lambda rank: _train_rank(column, recipe, rank, folder), column.ranks, LIMIT)
 
 
-def train_on_one_gpu(recipe: Recipe, ranks: int) -> Run | Failure:
-    """The reference for a model that draws noise, since a GPU's numbers are not the CPU's."""
+def train_on_one_gpu(column: Column, recipe: Recipe) -> Run | Failure:
+    """A second reference, since a GPU draws other noise than the CPU, and may round differently."""
 
     def run(_: int) -> Run:
-        with ddpfix.simulate(gpus=1):
-            return train(recipe, "cuda", range(ranks))
+        with _simulated(1, column.rounds_by_batch):
+            return train(recipe, "cuda", range(column.ranks))
 
     return in_processes(run, 1, LIMIT)[0]
+
+
+@contextlib.contextmanager
+def _simulated(gpus: int, rounds_by_batch: bool) -> Iterator[None]:
+    rounding = batch_dependent_rounding if rounds_by_batch else contextlib.nullcontext
+    with ddpfix.simulate(gpus=gpus), rounding():
+        torch.backends.cudnn.allow_tf32 = False  # its error is above what the comparison with the CPU allows
+        yield
 
 
 def _train_rank(column: Column, recipe: Recipe, rank: int, folder: str) -> Trained:
@@ -79,9 +87,7 @@ def _train_rank(column: Column, recipe: Recipe, rank: int, folder: str) -> Train
         wrapped.append(column.wrap(model))
         return wrapped[0]
 
-    rounding = batch_dependent_rounding if column.rounds_by_batch else contextlib.nullcontext
-    with ddpfix.simulate(gpus=column.gpus), rounding():
-        torch.backends.cudnn.allow_tf32 = False  # its error is above what the comparison with the CPU allows
+    with _simulated(column.gpus, column.rounds_by_batch):
         torch.cuda.set_device(rank)
         run = train(recipe, "cuda", [rank], wrap)
         return Trained(run, ddpfix.report(wrapped[0]).findings if column.is_ours else ())

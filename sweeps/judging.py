@@ -64,7 +64,7 @@ class Jury:
         reason = "; ".join(f"{each.name}: {each.problem}" for each in warnings)
         details = "\n".join(map(str, ranks[0].findings))
         wrong = self._wrong(ranks, self._references[column.ranks])
-        if wrong and self._is_right_with_a_gpus_noise(ranks):
+        if wrong and self._agrees_with_one_gpu(column, ranks):
             wrong = []
         if not wrong:
             if 0 < _busy_gpus(ranks) < column.gpus or any(each.name == "runs-whole" for each in warnings):
@@ -83,8 +83,8 @@ class Jury:
         lists = (differing(each.run.weights[step], reference.weights[step], self._start) for each in ranks)
         return max(lists, key=len)
 
-    def _is_right_with_a_gpus_noise(self, ranks: Sequence[Trained]) -> bool:
-        reference = train_on_one_gpu(self.recipe, len(ranks))
+    def _agrees_with_one_gpu(self, column: Column, ranks: Sequence[Trained]) -> bool:
+        reference = train_on_one_gpu(column, self.recipe)
         return isinstance(reference, Run) and not self._wrong(ranks, reference)
 
     def _excuse(self, column: Column, trained: Trained) -> str:
