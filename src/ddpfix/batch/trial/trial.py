@@ -13,7 +13,7 @@ from ...replicas.plan import LocatedModel
 from ...utils.trees import tensors_in
 from ..closeness import TOLERANCES, are_close
 from ..draws import DrawPlan
-from ..errors import NotForReplicas, is_out_of_memory
+from ..errors import NotForReplicas, drop_frames, is_out_of_memory
 from ..gather.guessed import GuessingGatherer
 from ..gather.learned import LearningGatherer
 from ..gather.ops import CHANGES, CannotGather
@@ -63,6 +63,7 @@ def _until_out_of_memory() -> Iterator[None]:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
+        drop_frames(error)  # from Python 3.12 on, this generator's frame puts the error in a cycle
 
 
 def _is_mismatch(plan: SplitPlan) -> bool:
