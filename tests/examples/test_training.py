@@ -1,5 +1,6 @@
 """Each example ends at the one-device weights: with ddpfix, and with the fix that ddpfix prints."""
 
+import atexit
 import importlib
 import os
 from pathlib import Path
@@ -44,6 +45,8 @@ def trained(name, edits=(), *, stock=False, first=lambda: None):
         first()
         with count_work() as work:
             model = run(path, edits, stock=stock)
+        # Freeing stock DDP now would join gloo's threads with the GIL held, which one may still need.
+        atexit.register(id, model)
         findings = () if stock else ddpfix.report(model).findings
         return weights_of(model), {finding.name: finding for finding in findings}, set(work)
 
